@@ -1,0 +1,71 @@
+"""Multi-GPU PyTorch training in Jupyter: a `%%ddp` cell is an ordinary cell that runs on every GPU.
+
+The public interface is `__all__` and the magics. Names load on first use, so importing this never imports torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from nbddp._errors import RankError
+
+if TYPE_CHECKING:
+    from nbddp._notebook.api import launch, per_rank
+    from nbddp._state.share import share
+    from nbddp._training.collectives import first, gather, mean, sync
+    from nbddp._training.metrics import history, log
+    from nbddp._training.prepare import prepare
+    from nbddp._training.shard import shard
+    from nbddp._training.world import device, local_rank, rank, world_size
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RankError",
+    "device",
+    "first",
+    "gather",
+    "history",
+    "launch",
+    "local_rank",
+    "log",
+    "mean",
+    "per_rank",
+    "prepare",
+    "rank",
+    "shard",
+    "share",
+    "sync",
+    "world_size",
+]
+
+_HOMES = {
+    "_notebook.api": ("launch", "per_rank"),
+    "_state.share": ("share",),
+    "_training.collectives": ("first", "gather", "mean", "sync"),
+    "_training.metrics": ("history", "log"),
+    "_training.prepare": ("prepare",),
+    "_training.shard": ("shard",),
+    "_training.world": ("device", "local_rank", "rank", "world_size"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = value = getattr(importlib.import_module(f"nbddp.{home}"), name)
+            return value
+    raise AttributeError(f"module 'nbddp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    importlib.import_module("nbddp._notebook.magics").load(shell)
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    importlib.import_module("nbddp._notebook.magics").unload(shell)

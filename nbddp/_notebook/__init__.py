@@ -1,0 +1,1 @@
+"""The kernel's side: the magics, the pool and the life of a cell."""

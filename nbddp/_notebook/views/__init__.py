@@ -1,0 +1,1 @@
+"""What the user sees. Views read state; state knows no views."""
