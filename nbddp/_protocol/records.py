@@ -1,0 +1,92 @@
+"""The form in which variables travel: a graph of records, one per name and per mutable object.
+
+A record holds one object's shallow state and refers to other objects by key, so a change sends one record and is
+patched into the object that the other side already has. Bulk bytes are not in records: those name them by digest.
+"""
+
+from __future__ import annotations
+
+import enum
+
+import msgspec
+
+#: A variable's name, or an object's number. Names that start with "@" are nbddp's own, not the notebook's.
+Key = int | str
+
+
+class Kind(enum.IntEnum):
+    ABSENT = 0  # a name that is not bound
+    NAME = 1
+    OPAQUE = 2  # could not be pickled; `data` says why
+    LIST = 3
+    DICT = 4
+    SET = 5
+    BULK = 6  # a huge container, as one blob
+    OBJECT = 7
+    FUNCTION = 8
+    CELL = 9
+    CLASS = 10
+    ARRAY = 11  # an ndarray that owns its memory
+    VIEW = 12  # an ndarray over another object's memory
+    STORAGE = 13
+    TENSOR = 14
+    SHARD = 15  # one rank's part of a DTensor
+    WRAPPER = 16  # DDP or torch.compile around `refs[0]`, which is all that the notebook sees
+    BYTES = 17
+
+
+class Trait(enum.IntFlag):
+    NONE = 0
+    GPU = 1  # lives on a GPU, on the ranks
+    TRAINABLE = 2  # a model, an optimizer or a scheduler: expected to differ a little by rank
+    SIZED = 4  # made for one number of ranks, such as a DistributedSampler
+    LIBRARY = 8  # a library's object, which is of no use if a part of it is missing
+    SHARDED = 16  # a module under FSDP
+    COPIES = 32  # a bulk container whose members lost their identity
+
+
+class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    digest: bytes
+    size: int
+
+
+class Record(msgspec.Struct, array_like=True, gc=False):
+    kind: Kind
+    #: A pickle whose persistent ids index `refs`. Empty if it was large, and is then the last of `blobs`.
+    data: bytes = b""
+    refs: tuple[Key, ...] = ()
+    blobs: tuple[Blob, ...] = ()
+    digest: bytes = b""
+    traits: int = 0
+    #: The notebook cell that holds this function's or class's source.
+    source: str = ""
+
+
+ABSENT = Record(Kind.ABSENT, digest=b"absent")
+
+
+class Place(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Where a blob lies in a segment: a file that is written once and then only mapped."""
+
+    segment: int
+    offset: int
+    size: int
+
+
+class Changes(msgspec.Struct, omit_defaults=True):
+    """Records that the other side lacks, with their blobs or the way to them."""
+
+    records: list[tuple[Key, Record]] = []
+    inline: dict[bytes, bytes] = {}
+    places: dict[bytes, Place] = {}
+    #: Submodules that code reaches as attributes of a package, and that importing the package does not load.
+    submodules: list[str] = []
+    sources: dict[str, str] = {}
+    #: From a rank: the tensors and optimizers that DDP keeps equal on all ranks.
+    replicas: list[int] = []
+    #: From a rank: objects that it has let go of.
+    released: list[int] = []
+
+
+encode_changes = msgspec.msgpack.Encoder().encode
+decode_changes = msgspec.msgpack.Decoder(Changes).decode
