@@ -80,6 +80,11 @@ def alone() -> Iterator[None]:
         _alone -= 1
 
 
+def is_alone() -> bool:
+    """Whether this is inside `alone`."""
+    return _alone > 0
+
+
 def ensure_group(backend: str | None = None) -> None:
     """Under torchrun, initialise the default process group unless that is done. Elsewhere, do nothing."""
     if _alone or _initialised() or not _launched():

@@ -1,0 +1,246 @@
+"""`prepare`: check the arguments on every rank, and only then wrap them, so that all succeed or all raise alike."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import weakref
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+
+from nbddp import _host
+from nbddp._training import modules, nested, orders, world
+from nbddp._training.collectives import sync
+from nbddp._training.exchange import agreed, by_rank
+from nbddp._training.loader import LoaderView, PreparedLoader
+from nbddp._training.replica import IndexableReplica, Replica
+
+_CALLER = "nbddp.prepare"
+_DDP_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - {"self", "module"}
+
+
+class _Facts(NamedTuple):
+    """What the ranks compare about one argument."""
+
+    kind: str
+    layout: list[str] | None = None
+    length: int | None = None
+    selection: str = ""
+    content: str = ""
+    reusable: bool = False
+
+
+def prepare(
+    *models_and_loaders: Any,
+    per_rank: bool | None = None,
+    higher_order: bool | None = None,
+    sync_batchnorm: bool | None = None,
+    **ddp_options: Any,
+) -> Any:
+    """Make models and DataLoaders train on all ranks as they would in one process.
+
+    A model moves to this rank's device and is wrapped in DistributedDataParallel; its attributes, methods and
+    `state_dict` keys stay as they were. A loader's batches are split between the ranks and moved to the device.
+    There is one result for each argument, bare if there is only one. Every rank must call it.
+
+    per_rank: `batch_size` is each rank's, as is usual with DDP, rather than that of all ranks together.
+    higher_order: average gradients when a backward pass ends, which is right for gradient penalties and MAML.
+    sync_batchnorm: batch-norm layers use the statistics of the whole batch.
+    ddp_options: passed to DistributedDataParallel.
+
+    The three switches are off by default. Something that is prepared again keeps those it had.
+    """
+    switches = {"higher_order": higher_order, "sync_batchnorm": sync_batchnorm}
+    given = {name: bool(value) for name, value in switches.items() if value is not None} | ddp_options
+    world.ensure_group()
+
+    def examine() -> tuple[list[_Facts], str]:
+        if not models_and_loaders:
+            raise TypeError("give it at least one model or DataLoader.")
+        if unknown := sorted(set(ddp_options) - _DDP_OPTIONS):
+            raise TypeError(f"{unknown[0]!r} is an option neither of prepare nor of DistributedDataParallel.")
+        plain = {name: value for name, value in sorted(given.items()) if isinstance(value, (bool, int, float))}
+        facts = [_examine(item, place, given) for place, item in enumerate(models_and_loaders, 1)]
+        return facts, repr({"per_rank": bool(per_rank)} | plain)
+
+    facts, settings = zip(*agreed(_CALLER, examine), strict=True)
+    _require_same("the arguments differ", [", ".join(fact.kind for fact in mine) for mine in facts], "Pass the same")
+    _require_same("the options differ", settings, "Pass the same")
+    for each in zip(*facts, strict=True):
+        _compare(each)
+
+    results: dict[int, Any] = {}
+    for item, each in zip(models_and_loaders, zip(*facts, strict=True), strict=True):
+        if id(item) in results:
+            continue
+        if isinstance(item, nn.Module):
+            results[id(item)] = item if all(fact.reusable for fact in each) else _wrap(item, given)
+        elif isinstance(item, PreparedLoader):
+            results[id(item)] = (
+                item if per_rank in (None, item.per_rank) else PreparedLoader(item.loader, bool(per_rank))
+            )
+        else:
+            results[id(item)] = PreparedLoader(item, bool(per_rank))
+    ordered = tuple(results[id(item)] for item in models_and_loaders)
+    return ordered[0] if len(ordered) == 1 else ordered
+
+
+def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
+    if isinstance(item, nn.Module):
+        model, wrapper = _unwrap(item)
+        if world.world_size() > 1:
+            modules.require_whole(model)
+        device = world.device()
+        if any(tensor.device != device for _, tensor in modules.named_tensors(model)):
+            model.to(device)  # here, so that running out of memory on one rank is an error on all
+        reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and wrapper._nbddp_fits()
+        unchanged = reusable and given.items() <= _options_of(wrapper).items()
+        return _Facts("a model", layout=modules.layout(model), reusable=unchanged)
+    if isinstance(item, (DataLoader, PreparedLoader)):
+        loader = item.loader if isinstance(item, PreparedLoader) else item
+        orders.require_unsplit(loader)
+        length = orders.length_of(loader.dataset)
+        if world.world_size() == 1:
+            return _Facts("a loader", length=length)
+        return _Facts("a loader", length=length, selection=_selection(loader), content=_content(loader.dataset))
+    raise TypeError(
+        f"argument {place}, of type {type(item).__name__}, is neither a torch.nn.Module nor a DataLoader. {_cure(item)}"
+    )
+
+
+def _cure(item: Any) -> str:
+    if isinstance(item, (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)):
+        return "Optimizers and schedulers need no preparing: leave it out."
+    if isinstance(item, LoaderView):
+        return "A shard is ready to use as it is; for training, prepare the DataLoader itself."
+    if isinstance(item, type) and issubclass(item, nn.Module):
+        return f"Pass an instance: {item.__name__}(...)."
+    if isinstance(item, (list, tuple)) and item and all(isinstance(one, (nn.Module, DataLoader)) for one in item):
+        return "Pass them one by one: nbddp.prepare(*items)."
+    if isinstance(item, (Dataset, torch.Tensor, np.ndarray, list, range)):
+        return "Put the data in a DataLoader first."
+    return "Pass only models and loaders."
+
+
+def _compare(each: tuple[_Facts, ...]) -> None:
+    if each[0].layout is not None:
+        modules.require_alike(_CALLER, [fact.layout or [] for fact in each])
+        return
+    cure = "It splits the data itself, so pass the same, whole loader"
+    _require_same("the dataset's length differs", [fact.length for fact in each], cure)
+    if len({fact.selection for fact in each}) > 1:
+        raise ValueError(
+            f"{_CALLER}: the loader's batch size or choice of samples differs between ranks. {cure} on every rank, "
+            "and seed any random split alike."
+        )
+    if len({fact.content for fact in each}) > 1:
+        _host.current.notice(
+            "nbddp.prepare was given different data on each rank. Each rank keeps only its part of every batch, so "
+            "the rest of its data is never seen. Pass the same, whole dataset on every rank."
+        )
+
+
+def _require_same(what: str, found: Any, cure: str) -> None:
+    if len(set(found)) > 1:
+        raise ValueError(f"{_CALLER}: {what} between ranks ({by_rank(found)}). {cure} on every rank.")
+
+
+def _selection(loader: DataLoader[Any]) -> str:
+    """A digest of what picks the loader's samples, as far as that can be read without running it."""
+    root, dataset = orders.root_sampler(loader), loader.dataset
+    picks: list[Any] = [getattr(orders.samplers_in(loader)[0], "batch_size", None), loader.drop_last]
+    if isinstance(root, SubsetRandomSampler):
+        picks.append(_ends(root.indices))
+    elif isinstance(root, (list, tuple, range, np.ndarray, torch.Tensor)):
+        picks.append(_ends(root))
+    elif isinstance(root, torch.utils.data.DistributedSampler):
+        picks += [root.shuffle, root.shuffle and root.seed]
+    while isinstance(dataset, Subset):
+        picks.append(_ends(dataset.indices))
+        dataset = dataset.dataset
+    return nested.fingerprint(picks)
+
+
+def _content(dataset: Any) -> str:
+    """A digest of a few rows of data that is already in memory. Any other dataset is not asked for a sample."""
+    while isinstance(dataset, Subset):
+        dataset = dataset.dataset
+    columns = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]
+    kinds = (torch.Tensor, np.ndarray, list, tuple, range)
+    return nested.fingerprint([_ends(column, 2) for column in columns if type(column) in kinds])
+
+
+def _ends(sequence: Any, count: int = 64) -> list[Any]:
+    length = len(sequence)
+    return [length, [sequence[index] for index in range(length)[:count]], [sequence[i] for i in range(length)[-count:]]]
+
+
+def _unwrap(item: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
+    """The model inside any DataParallel or DDP, and the DDP wrapper if there is one."""
+    wrapper = None
+    while True:
+        inner = item._modules.get("_orig_mod")  # what `torch.compile` was given
+        if isinstance(inner, (DistributedDataParallel, nn.DataParallel)):
+            item = inner
+        if not isinstance(item, (DistributedDataParallel, nn.DataParallel)):
+            return item, wrapper
+        wrapper = item if isinstance(item, DistributedDataParallel) else wrapper
+        item = item.module
+
+
+def _options_of(wrapper: DistributedDataParallel | None) -> dict[str, Any]:
+    if wrapper is None:
+        return {}
+    names = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
+    options: dict[str, Any] = {name: True for name in names if getattr(wrapper, name)}
+    if not wrapper.broadcast_buffers:
+        options["forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"] = False
+    if wrapper.bucket_bytes_cap != 25 << 20:
+        options["bucket_cap_mb"] = wrapper.bucket_bytes_cap / (1 << 20)
+    if wrapper.process_group is not torch.distributed.group.WORLD:
+        options["process_group"] = wrapper.process_group
+    return {**options, **vars(wrapper).get("_nbddp", {})}
+
+
+def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
+    model, wrapper = _unwrap(item)
+    # A pool of one gets a wrapper too, since its variables may be handed on to a larger pool.
+    on_rank = world.world_size() > 1 or (_host.current.device is not None and not world.is_alone())
+    if not on_rank or not any(tensor.requires_grad for _, tensor in modules.named_tensors(model)):
+        if on_rank and given.get("init_sync", True):
+            sync(model)
+        return _NoSync.grant(model)
+    options = {"higher_order": False, "sync_batchnorm": False} | _options_of(wrapper) | given
+    if type(model).forward is nn.Module.forward:
+        options["higher_order"] = True  # a container is used through its parts, where only this mode can see it
+    if options["higher_order"]:
+        options |= {"static_graph": False, "find_unused_parameters": False}  # both concern only the reducer
+    if (device := world.device()).type != "cpu":
+        options.setdefault("device_ids", [device.index])
+    return (IndexableReplica if hasattr(type(model), "__getitem__") else Replica)(model, **options)
+
+
+class _NoSync:
+    """Gives `no_sync` to the models that `prepare` returned bare, so that the same loop runs in a plain cell.
+
+    It lives on nn.Module and answers only for those models: an attribute on the model would be saved with it.
+    """
+
+    _granted: ClassVar[weakref.WeakValueDictionary[int, nn.Module]] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def grant(cls, model: nn.Module) -> nn.Module:
+        cls._granted[id(model)] = model
+        if "no_sync" not in vars(nn.Module):
+            nn.Module.no_sync = cls()  # type: ignore[attr-defined]
+        return model
+
+    def __get__(self, model: nn.Module | None, owner: type | None = None) -> Any:
+        if id(model) not in self._granted:
+            raise AttributeError("no_sync")
+        return contextlib.nullcontext

@@ -1,0 +1,178 @@
+"""Which part of which batch this rank is working on, so that a prepared model can weigh its gradients.
+
+A prepared loader marks the tensors of each batch with its `Share`. A model that is given those tensors, or views
+of them, knows its weight for certain. Otherwise the batch drawn last by a running loop is assumed, with a notice
+wherever another batch could be meant. Nothing here communicates: every rank knows every rank's part.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from nbddp import _host
+from nbddp._training import nested
+
+
+@dataclass(eq=False)
+class Share:
+    """This rank's part of one batch, and what became of it."""
+
+    sizes: tuple[int, ...]  # real samples on each rank
+    rank: int
+    evaluated: bool = False  # drawn, or given to a model, without gradients
+    forwarded: bool = False  # given to a model with gradients
+    trained: bool = False  # reached by a backward pass
+
+    def __post_init__(self) -> None:
+        self.local = self.sizes[self.rank]
+        self.total = sum(self.sizes)
+        self.even = min(self.sizes) == max(self.sizes)
+        self.has_stand_in = not self.even and 0 in self.sizes
+        #: Times this, and averaged over ranks, each rank's mean adds up to the mean over the batch.
+        self.weight = 1.0 if self.even else self.local * len(self.sizes) / self.total
+
+
+#: Advances whenever a batch is drawn or a loop ends. What was chosen at an earlier time has lapsed.
+clock = 0
+
+_running: dict[object, Share] = {}  # each running loop's batch, the latest last
+_sharding: set[object] = set()
+_marks: dict[int, tuple[Share, weakref.ref[torch.Tensor]]] = {}  # by the id of a batch's tensor
+_unused: weakref.WeakValueDictionary[tuple[int, ...], Share] = weakref.WeakValueDictionary()
+_chosen: tuple[int, Share | None] = (-1, None)
+_passed_over: list[Share] = []  # batches with stand-ins that a loop has left behind untrained
+
+
+def weight_of(share: Share | None) -> float:
+    return share.weight if share else 1.0
+
+
+def weigh_alike(one: Share | None, other: Share | None) -> bool:
+    """Whether the two give every rank the same weight. All ranks reach the same answer."""
+    if one is None or other is None or one.even or other.even:
+        return (one is None or one.even) and (other is None or other.even)
+    return all(a * other.total == b * one.total for a, b in zip(one.sizes, other.sizes, strict=False))
+
+
+def drew(loop: object, share: Share, batch: object) -> None:
+    """`loop` is about to hand out `batch`."""
+    global clock
+    clock += 1
+    _running[loop] = share
+    if len(share.sizes) == 1:
+        return
+    share.evaluated = not torch.is_grad_enabled()
+    _unused[share.sizes] = share
+    for tensor in nested.tensors_in(batch):
+        key = id(tensor)
+        _marks[key] = share, weakref.ref(tensor, lambda _, key=key: _marks.pop(key, None))  # type: ignore[misc]
+
+
+def left(loop: object, *, finished: bool) -> None:
+    """`loop` is done with its batch: it `finished` the body for it, or was abandoned."""
+    global clock
+    share = _running.pop(loop, None)
+    _sharding.discard(loop)
+    if share is None:
+        return
+    clock += 1
+    if share.has_stand_in and not share.trained:
+        if share.evaluated and not share.forwarded:
+            _point_to_shard()
+        elif finished:
+            _passed_over[:] = [*(earlier for earlier in _passed_over[-7:] if not earlier.trained), share]
+
+
+def sharding(loop: object) -> None:
+    """`loop` hands out batches of a shard, of which the ranks may have different numbers."""
+    _sharding.add(loop)
+
+
+def in_shard() -> bool:
+    return bool(_sharding)
+
+
+def of_loop(loop: object) -> Share | None:
+    return _running.get(loop)
+
+
+def current() -> Share | None:
+    """The batch drawn last by a running loop. One that was only evaluated gives way to one that was not."""
+    latest = list(reversed(_running.values()))
+    return next((share for share in latest if share.forwarded or not share.evaluated), latest[0] if latest else None)
+
+
+def in_use() -> Share | None:
+    """The batch that a model was last given, unless a loop has moved on since."""
+    return _chosen[1] if _chosen[0] == clock else current()
+
+
+def evaluating(inputs: Sequence[torch.Tensor]) -> None:
+    """A model is given `inputs` without gradients."""
+    marked = _marked(inputs)
+    for share in marked or ([] if _sharding else list(_running.values())[-1:]):
+        share.evaluated = True
+        _use(share)
+
+
+def training(inputs: Sequence[torch.Tensor]) -> Share | None:
+    """A model is given `inputs` with gradients. Which batch are they from?"""
+    global _chosen
+    marked = _marked(inputs)
+    share = marked[0] if marked else current()
+    if share:
+        share.forwarded = True
+        _use(share)
+    if any(not weigh_alike(share, other) for other in (marked[1:] if marked else _rivals(share, inputs))):
+        _host.current.notice(
+            "a prepared model cannot tell which of several unevenly split batches its input is from, so it may weigh "
+            "it wrongly. Pass it each batch's own tensors, or use drop_last=True and a batch size that the number of "
+            "ranks divides."
+        )
+    _chosen = clock, share
+    return share
+
+
+def reset() -> None:
+    """The cell is over: no loop is running, even if its iterator is still referenced."""
+    global clock
+    for loop in list(_running):
+        left(loop, finished=False)
+    clock += 1
+    _sharding.clear()
+    if not all(share.trained for share in _passed_over):
+        _point_to_shard()
+    _passed_over.clear()
+
+
+def _marked(inputs: Sequence[torch.Tensor]) -> list[Share]:
+    marks = [_marks.get(id(tensor)) or _marks.get(id(tensor._base)) for tensor in inputs]
+    return [mark[0] for mark in marks if mark]
+
+
+def _use(share: Share) -> None:
+    if _unused.get(share.sizes) is share:
+        del _unused[share.sizes]
+
+
+def _rivals(assumed: Share | None, inputs: Sequence[torch.Tensor]) -> list[Share]:
+    """Batches that are still to be trained on, and from which the inputs could have been computed just as well."""
+    if not inputs or not (_unused or len(_running) > 1):
+        return []
+    rivals = [share for share in _running.values() if not share.trained]
+    rows = {tensor.size(0) for tensor in inputs if tensor.ndim and not tensor.is_nested}
+    if assumed is None or max(assumed.local, 1) not in rows:
+        rivals += [share for share in _unused.values() if max(share.local, 1) in rows]
+    return [share for share in rivals if share.forwarded or not share.evaluated]
+
+
+def _point_to_shard() -> None:
+    _host.current.notice(
+        "a prepared loader had a batch with fewer samples than there are ranks, and gave the spare ranks a stand-in. "
+        "It was used without gradients, so a sample was counted twice. To evaluate, use nbddp.shard(loader) and "
+        "nbddp.gather."
+    )
