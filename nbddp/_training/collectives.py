@@ -55,10 +55,10 @@ def mean(value: Any, weight: float | torch.Tensor = 1) -> Any:
         return value, 0.0 if stand_in else count
 
     values, weights = zip(*agreed("nbddp.mean", offer), strict=True)
-    if not (total := math.fsum(weights)):
+    if not any(weights):
         raise ValueError("nbddp.mean: the weight is 0 on every rank, so there is nothing to average.")
     place = combine.Place("nbddp.mean", world.rank(), shares.weight_of(share))
-    return combine.averaged(list(values), [count / total for count in weights], place)
+    return combine.averaged(list(values), list(weights), place)
 
 
 def sync(module: nn.Module, average: bool = False) -> None:

@@ -65,16 +65,16 @@ def concatenated(values: list[Any], place: Place) -> Any:
     return list(values)
 
 
-def averaged(values: list[Any], fractions: list[float], place: Place) -> Any:
-    """The sum of `fraction * value`, inside dicts, tuples and lists. A value of fraction 0 may be anything."""
-    ranks = [rank for rank, fraction in enumerate(fractions) if fraction]
+def averaged(values: list[Any], weights: list[float], place: Place) -> Any:
+    """The weighted mean, inside dicts, tuples and lists. A value of weight 0 may be anything."""
+    ranks = [rank for rank, weight in enumerate(weights) if weight]
     counted = [values[rank] for rank in ranks]
     kinds = [_kind(value) for value in counted]
     if len(set(kinds)) > 1:
         place.refuse("type", [_describe(value) for value in counted], ranks)
     if kinds[0] in ("a dict", "a tuple", "a list"):
         like, columns = _columns(values, ranks, place)
-        return nested.rebuilt(like, [averaged(column, fractions, place.inside(key)) for key, column in columns])
+        return nested.rebuilt(like, [averaged(column, weights, place.inside(key)) for key, column in columns])
     for rank, value in zip(ranks, counted, strict=True):
         if kinds[0] == _OTHER and not isinstance(value, (numbers.Complex, np.bool_, np.ndarray, torch.Tensor)):
             raise TypeError(
@@ -83,15 +83,19 @@ def averaged(values: list[Any], fractions: list[float], place: Place) -> Any:
             )
     _same("shape", [tuple(getattr(value, "shape", ())) for value in counted], ranks, place)
     if any(isinstance(value, torch.Tensor) for value in counted):
-        return _average_tensors(values, fractions, ranks, place)
+        return _average_tensors(values, weights, ranks, place)
     if kinds[0] in ("a DataFrame", "a Series"):
         _same("labelling", [[sorted(map(str, axis)) for axis in value.axes] for value in counted], ranks, place)
     if kinds[0] == _OTHER:
         counted = [value.item() if isinstance(value, (np.generic, np.ndarray)) else value for value in counted]
-    return sum(value * fractions[rank] for rank, value in zip(ranks, counted, strict=True))
+    if kinds[0] == "an array":
+        wide = [value.astype(np.result_type(value, np.float64)) for value in counted]
+        mean: Any = sum(value * weights[rank] for rank, value in zip(ranks, wide, strict=True)) / sum(weights)
+        return mean.astype(dtype) if (dtype := np.result_type(*counted)).kind in "fc" else mean
+    return sum(value * weights[rank] for rank, value in zip(ranks, counted, strict=True)) / sum(weights)
 
 
-def _average_tensors(values: list[Any], fractions: list[float], ranks: list[int], place: Place) -> torch.Tensor:
+def _average_tensors(values: list[Any], weights: list[float], ranks: list[int], place: Place) -> torch.Tensor:
     tensors = [values[rank] for rank in ranks if isinstance(values[rank], torch.Tensor)]
     own = values[place.rank]
     device = own.device if isinstance(own, torch.Tensor) else tensors[0].device
@@ -103,7 +107,8 @@ def _average_tensors(values: list[Any], fractions: list[float], ranks: list[int]
     total = torch.zeros(tensors[0].shape, dtype=wide, device=device)
     for rank in ranks:
         part = torch.as_tensor(values[rank], dtype=wide, device=device)
-        total = total + (part if in_graph and rank == place.rank else part.detach()) * fractions[rank]
+        total = total + (part if in_graph and rank == place.rank else part.detach()) * weights[rank]
+    total = total / sum(weights)
     if in_graph and place.rank not in ranks:
         total = total + own.flatten()[:0].sum()  # nothing, but this rank's backward pass must meet the others'
     return (crossed(total, place.batch_weight) if in_graph and len(values) > 1 else total).to(dtype)

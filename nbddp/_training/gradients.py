@@ -18,7 +18,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp import _host
-from nbddp._training import shares, world
+from nbddp._training import nested, shares, world
 from nbddp._training.averaging import average_gradients, weighed
 from nbddp._training.batchnorm import Norms
 from nbddp._training.shares import Share
@@ -38,6 +38,7 @@ class _Pass:
 
     share: Share | None
     sync: bool  # made outside `no_sync`
+    reduced: bool  # announced to DDP's reducer
     simple: bool  # one output, and nothing upstream: weighing the output is the same as weighing the parameters
     at_output: bool = False  # weighed there, because it shares a backward pass with a batch of another weight
 
@@ -85,12 +86,13 @@ class Gradients:
         when, share, average = self._aim
         return (share if when == shares.clock else shares.current() if self.higher_order else None), average
 
-    def follow(self, outputs: list[torch.Tensor], share: Share | None, *, sync: bool, chained: bool) -> bool:
+    def follow(self, output: Any, share: Share | None, *, sync: bool, reduced: bool, chained: bool) -> bool:
         """Recognise this forward pass when a backward pass reaches its outputs. False if none can."""
-        nodes = list({id(node): node for tensor in outputs if (node := tensor.grad_fn) is not None}.values())
+        nodes = list({id(node): node for t in nested.tensors_in(output) if (node := t.grad_fn) is not None}.values())
         if not nodes:
             return False
-        this = _Pass(share, sync, simple=len(nodes) == 1 and not (chained or self.higher_order or self.norms.layers))
+        simple = len(nodes) == 1 and not (chained or self.higher_order or self.norms.layers)
+        this = _Pass(share, sync, reduced, simple)
         if self._waiting:
             waiting = [this, *self._waiting]
             mixed = any(not shares.weigh_alike(share, other.share) for other in waiting)
@@ -160,7 +162,7 @@ class Gradients:
 
     def _begin(self, this: _Pass) -> None:
         # DDP averages one backward pass for each forward pass. Any further one is ours.
-        average = this.sync and not self.reducer_waits
+        average = this.sync and not (this.reduced and self.reducer_waits)
         if torch.is_grad_enabled():
             self._verify = self.reducer_waits  # `create_graph=True`: what follows may miss a parameter
             if self._verify:
@@ -193,9 +195,11 @@ class Gradients:
         if (average or (self.higher_order and wrapper.require_backward_grad_sync)) and world.world_size() > 1:
             average_gradients([p for p in self._parameters if p.requires_grad], wrapper.process_group)
             wrapper._nbddp_share_buffers()
-        if self._verify:
+            wrapper._nbddp_drop_unfinished()
+        elif self._verify:
             self._verify = self.reducer_waits = False
             wrapper._nbddp_require_reduced(after_create_graph=True)
+        self._verify = False
 
     def _survey(self, wrapper: Replica) -> None:
         found = [p for name, p in self.module.named_parameters() if name not in wrapper.parameters_to_ignore]

@@ -35,13 +35,19 @@ class LoaderView:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         return getattr(self.loader, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and "loader" in vars(self) and name in vars(self.loader):
+            setattr(self.loader, name, value)
+        else:
+            super().__setattr__(name, value)
+
 
 class PreparedLoader(LoaderView):
     """A DataLoader whose batches are split between the ranks, and arrive on this rank's device."""
 
     def __init__(self, loader: DataLoader[Any], per_rank: bool) -> None:
-        super().__init__(loader)
         self.per_rank = per_rank
+        super().__init__(loader)
         self._passes = 0
         self._epochs_seen: list[object] = []
 
@@ -84,7 +90,7 @@ class PreparedLoader(LoaderView):
 
     def _run(self, parts: Iterator[reading.Part], salt: object) -> Iterator[Any]:
         loop, rank, several, device = object(), world.rank(), world.world_size() > 1, world.device()
-        _loops[self] = loop
+        _loops[self], share = loop, None
         try:
             while True:
                 if several and not streams.is_private(loop):  # at the start, and when resumed in a later cell
@@ -94,7 +100,8 @@ class PreparedLoader(LoaderView):
                 sizes, batch = part
                 if device.type != "cpu":
                     batch = nested.to_device(batch, device)
-                shares.drew(loop, shares.Share(sizes, rank), batch)
+                share = shares.Share(sizes, rank, before=share if several else None)
+                shares.drew(loop, share, batch)
                 yield batch
                 shares.left(loop, finished=True)
         finally:

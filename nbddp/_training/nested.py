@@ -121,7 +121,7 @@ def raw_bytes(tensor: torch.Tensor) -> np.ndarray[Any, Any]:
     """The elements of a dense tensor of any dtype, and not the rest of its storage."""
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     if flat.stride(0) != 1:
-        flat = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat)
+        flat = torch.empty(flat.shape, dtype=flat.dtype, device="cpu").copy_(flat)
     return flat.view(torch.uint8).numpy()
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import weakref
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,10 +17,9 @@ from nbddp._training import modules, nested, orders, world
 from nbddp._training.collectives import sync
 from nbddp._training.exchange import agreed, by_rank
 from nbddp._training.loader import LoaderView, PreparedLoader
-from nbddp._training.replica import IndexableReplica, Replica
+from nbddp._training.replica import DDP_OPTIONS, IndexableReplica, Replica, options_of
 
 _CALLER = "nbddp.prepare"
-_DDP_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - {"self", "module"}
 
 
 class _Facts(NamedTuple):
@@ -62,7 +60,7 @@ def prepare(
     def examine() -> tuple[list[_Facts], str]:
         if not models_and_loaders:
             raise TypeError("give it at least one model or DataLoader.")
-        if unknown := sorted(set(ddp_options) - _DDP_OPTIONS):
+        if unknown := sorted(set(ddp_options) - DDP_OPTIONS):
             raise TypeError(f"{unknown[0]!r} is an option neither of prepare nor of DistributedDataParallel.")
         plain = {name: value for name, value in sorted(given.items()) if isinstance(value, (bool, int, float))}
         facts = [_examine(item, place, given) for place, item in enumerate(models_and_loaders, 1)]
@@ -99,7 +97,7 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
         if any(tensor.device != device for _, tensor in modules.named_tensors(model)):
             model.to(device)  # here, so that running out of memory on one rank is an error on all
         reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and wrapper._nbddp_fits()
-        unchanged = reusable and given.items() <= _options_of(wrapper).items()
+        unchanged = reusable and given.items() <= options_of(wrapper).items()
         return _Facts("a model", layout=modules.layout(model), reusable=unchanged)
     if isinstance(item, (DataLoader, PreparedLoader)):
         loader = item.loader if isinstance(item, PreparedLoader) else item
@@ -193,20 +191,6 @@ def _unwrap(item: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]
         item = item.module
 
 
-def _options_of(wrapper: DistributedDataParallel | None) -> dict[str, Any]:
-    if wrapper is None:
-        return {}
-    names = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
-    options: dict[str, Any] = {name: True for name in names if getattr(wrapper, name)}
-    if not wrapper.broadcast_buffers:
-        options["forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"] = False
-    if wrapper.bucket_bytes_cap != 25 << 20:
-        options["bucket_cap_mb"] = wrapper.bucket_bytes_cap / (1 << 20)
-    if wrapper.process_group is not torch.distributed.group.WORLD:
-        options["process_group"] = wrapper.process_group
-    return {**options, **vars(wrapper).get("_nbddp", {})}
-
-
 def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
     model, wrapper = _unwrap(item)
     # A pool of one gets a wrapper too, since its variables may be handed on to a larger pool.
@@ -215,7 +199,7 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
         if on_rank and given.get("init_sync", True):
             sync(model)
         return _NoSync.grant(model)
-    options = {"higher_order": False, "sync_batchnorm": False} | _options_of(wrapper) | given
+    options = {"higher_order": False, "sync_batchnorm": False} | options_of(wrapper) | given
     if type(model).forward is nn.Module.forward:
         options["higher_order"] = True  # a container is used through its parts, where only this mode can see it
     if options["higher_order"]:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,11 +20,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.utils import _to_kwargs
+from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._training import gradients, nested, shares, world
 from nbddp._training.facade import Facade, Indexable
 from nbddp._training.gradients import Gradients
 from nbddp._training.torch_private import uncompiled, untraced
+
+DDP_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - {"self", "module"}
 
 _live: weakref.WeakKeyDictionary[Replica, Gradients] = weakref.WeakKeyDictionary()
 
@@ -65,10 +69,7 @@ class Replica(Facade):
         if not (dist.is_initialized() and any(parameter.requires_grad for parameter in model.parameters())):
             return model
         # A prepared copy, so that training it is right too. Making it takes no other rank.
-        memo[id(self)] = clone = type(self).__new__(type(self))
-        clone.__setstate__(copy.deepcopy(self.__getstate__(), memo))  # type: ignore[no-untyped-call]
-        clone._nbddp_rewrapped()
-        return clone
+        return type(self)(model, **options_of(self), device_ids=self.device_ids, init_sync=False)
 
     def _nbddp_rewrapped(self) -> None:
         """DDP's state is new: start afresh on it. It uses no collective, and undoes any earlier call."""
@@ -132,13 +133,22 @@ class Replica(Facade):
         except RuntimeError as error:
             raise RuntimeError(_UNREDUCED) from error
 
+    def _nbddp_drop_unfinished(self) -> None:
+        """The gradients were averaged without the reducer, which may have been waiting for them in vain."""
+        try:
+            self.reducer._check_reducer_finalized()
+        except RuntimeError:
+            self.reducer._reset_state()
+            _live[self].reducer_waits = False
+
     def _nbddp_share_buffers(self) -> None:
         """Give every rank rank 0's buffers.
 
         DDP does so before a forward pass, which leaves the ranks with different running statistics after the last
         one, and makes the next evaluation a collective. After it, the cost is the same and neither happens.
         """
-        if self.broadcast_buffers and self.modules_buffers and not self._nbddp_leaves_buffers_to_ddp():
+        changing = self.modules_buffers and self.module.training
+        if changing and self.broadcast_buffers and not self._nbddp_leaves_buffers_to_ddp():
             self._assign_modules_buffers()  # type: ignore[no-untyped-call]
             # Through `.data`, or autograd would refuse a backward pass that saved one of them.
             self._default_broadcast_coalesced([buffer.data for buffer in self.modules_buffers])  # type: ignore[no-untyped-call]
@@ -180,7 +190,7 @@ class _Method:
         sync = self._wrapper.require_backward_grad_sync
         live.refresh(self._wrapper)
         before, held = live.aimed(), live.held
-        live.aim(share, average=sync and not live.reducer_waits)
+        live.aim(share, average=sync)
         live.held = True
         live.norms.redirect(share, together=not shares.in_shard())
         try:
@@ -188,10 +198,10 @@ class _Method:
         finally:
             live.held = held
             live.norms.restore()
-        outputs = nested.tensors_in(output)
-        followed = live.follow(outputs, share, sync=sync, chained=True)
-        if not followed and (outputs or isinstance(output, (str, int, float, type(None)))):
-            live.aim(before[0], average=before[1])  # it computed nothing to train on
+        followed = live.follow(output, share, sync=sync, reduced=False, chained=True)
+        if followed or not inputs or isinstance(output, (torch.Tensor, str, int, float, type(None))):
+            # Either its backward pass will be recognised, or it has none. Some other object might hide a graph.
+            live.aim(before[0], average=before[1])
         return output
 
 
@@ -209,8 +219,23 @@ def _finish(
         output = wrapper._post_forward(output)  # type: ignore[no-untyped-call]
         if sync:
             wrapper._nbddp_share_buffers()
-    live.follow(nested.tensors_in(output), share, sync=sync, chained=any(tensor.requires_grad for tensor in inputs))
+    live.follow(output, share, sync=sync, reduced=reduced, chained=any(tensor.requires_grad for tensor in inputs))
     return output
+
+
+def options_of(wrapper: DistributedDataParallel | None) -> dict[str, Any]:
+    """The settings that a new wrapper inherits from this one, where they are not the defaults."""
+    if wrapper is None:
+        return {}
+    names = ("find_unused_parameters", "gradient_as_bucket_view", "static_graph")
+    options: dict[str, Any] = {name: True for name in names if getattr(wrapper, name)}
+    if not wrapper.broadcast_buffers:
+        options["forward_sync_buffers" if "forward_sync_buffers" in DDP_OPTIONS else "broadcast_buffers"] = False
+    if wrapper.bucket_bytes_cap != 25 << 20:
+        options["bucket_cap_mb"] = wrapper.bucket_bytes_cap / (1 << 20)
+    if wrapper.process_group is not dist.group.WORLD:
+        options["process_group"] = wrapper.process_group
+    return {**options, **vars(wrapper).get("_nbddp", {})}
 
 
 def rest_all() -> None:

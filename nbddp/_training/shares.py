@@ -7,6 +7,7 @@ wherever another batch could be meant. Nothing here communicates: every rank kno
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ class Share:
     evaluated: bool = False  # drawn, or given to a model, without gradients
     forwarded: bool = False  # given to a model with gradients
     trained: bool = False  # reached by a backward pass
+    idle: bool = False  # kept while training went on with later batches, as by a look at the first batch
+    drawn: int = 0  # the clock then
+    tensors: int = 0  # how many of its tensors are still alive
+    before: Share | None = None  # the loop's previous batch
 
     def __post_init__(self) -> None:
         self.local = self.sizes[self.rank]
@@ -65,11 +70,14 @@ def drew(loop: object, share: Share, batch: object) -> None:
     _running[loop] = share
     if len(share.sizes) == 1:
         return
-    share.evaluated = not torch.is_grad_enabled()
+    share.evaluated, share.drawn = not torch.is_grad_enabled(), clock
+    if share.before:
+        share.before.before = None
     _unused[share.sizes] = share
     for tensor in nested.tensors_in(batch):
-        key = id(tensor)
-        _marks[key] = share, weakref.ref(tensor, lambda _, key=key: _marks.pop(key, None))  # type: ignore[misc]
+        _unmark(id(tensor))
+        _marks[id(tensor)] = share, weakref.ref(tensor, functools.partial(_unmark, id(tensor)))
+        share.tensors += 1
 
 
 def left(loop: object, *, finished: bool) -> None:
@@ -80,6 +88,9 @@ def left(loop: object, *, finished: bool) -> None:
     if share is None:
         return
     clock += 1
+    if share.forwarded and (_running or _unused):
+        for other in (*_running.values(), *_unused.values()):
+            other.idle |= other.drawn < share.drawn
     if share.has_stand_in and not share.trained:
         if share.evaluated and not share.forwarded:
             _point_to_shard()
@@ -154,6 +165,11 @@ def _marked(inputs: Sequence[torch.Tensor]) -> list[Share]:
     return [mark[0] for mark in marks if mark]
 
 
+def _unmark(key: int, _: object = None) -> None:
+    if mark := _marks.pop(key, None):
+        mark[0].tensors -= 1
+
+
 def _use(share: Share) -> None:
     if _unused.get(share.sizes) is share:
         del _unused[share.sizes]
@@ -161,13 +177,14 @@ def _use(share: Share) -> None:
 
 def _rivals(assumed: Share | None, inputs: Sequence[torch.Tensor]) -> list[Share]:
     """Batches that are still to be trained on, and from which the inputs could have been computed just as well."""
-    if not inputs or not (_unused or len(_running) > 1):
+    if not inputs or not (_unused or _running):
         return []
     rivals = [share for share in _running.values() if not share.trained]
     rows = {tensor.size(0) for tensor in inputs if tensor.ndim and not tensor.is_nested}
     if assumed is None or max(assumed.local, 1) not in rows:
-        rivals += [share for share in _unused.values() if max(share.local, 1) in rows]
-    return [share for share in rivals if share.forwarded or not share.evaluated]
+        kept = [*_unused.values(), assumed and assumed.before]  # as by a loop that reads one batch ahead
+        rivals += [share for share in kept if share and share.tensors and max(share.local, 1) in rows]
+    return [share for share in rivals if not share.idle and (share.forwarded or not share.evaluated)]
 
 
 def _point_to_shard() -> None:

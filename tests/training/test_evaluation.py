@@ -149,6 +149,18 @@ def test_gather_refuses_different_structures(two, values, said):
     assert said in two.error(lambda: nbddp.gather(values[nbddp.rank()]))
 
 
+def test_the_helpers_work_in_inference_mode(two):
+    def evaluate():
+        model = nn.Linear(1, 1)
+        with torch.inference_mode():
+            nbddp.sync(model, average=True)
+            net, batches = nbddp.prepare(model, DataLoader(torch.ones(4, 1), 2, shuffle=True))
+            outputs = torch.cat([net(x) for x in batches])
+            return len(nbddp.gather(outputs.expand(-1, 5000))), nbddp.mean(outputs).shape
+
+    assert two.quietly(evaluate) == [(4, (2, 1))] * 2
+
+
 def test_a_value_that_one_rank_cannot_send(two):
     assert "rank 1's value" in two.error(lambda: nbddp.gather(threading.Lock() if nbddp.rank() else 1))
 

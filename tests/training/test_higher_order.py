@@ -29,6 +29,18 @@ def maml(net, xs, ys, *, first_order=False, through=None):
     return total / len(xs)
 
 
+def vectorised_maml(net, xs, ys):
+    def loss(weights, x, y):
+        return mse(functional_call(net, weights, x), y)
+
+    def task(x, y):
+        start = dict(net.named_parameters())
+        grads = torch.func.grad(loss)(start, x, y)
+        return loss({name: value - 0.1 * grads[name] for name, value in start.items()}, -x, y)
+
+    return torch.vmap(task)(xs, ys).mean()
+
+
 def by_hand(weights, x):
     return F.linear(F.linear(x, weights["0.weight"], weights["0.bias"]).tanh(), weights["2.weight"], weights["2.bias"])
 
@@ -37,6 +49,7 @@ LOSSES = {
     "penalty alone": penalty,
     "penalty and loss": lambda net, x, y: mse(net(x), y) + 10 * penalty(net, x, y),
     "MAML": maml,
+    "MAML with torch.func": vectorised_maml,
     "first-order MAML": lambda net, x, y: maml(net, x, y, first_order=True),
     "MAML that never calls the model": lambda net, x, y: maml(net, x, y, through=by_hand),
 }

@@ -244,6 +244,31 @@ def test_batches_that_were_drawn_ahead_and_cannot_be_recognised_give_a_notice(th
     assert len(three.notices) == 1 and "cannot tell" in three.notices[0]
 
 
+@pytest.mark.parametrize("derived", [False, True])
+def test_a_loop_that_reads_one_batch_ahead(three, derived):
+    def program(prepare):
+        net, batches = prepare(mlp(), loader(16, 6))
+        ahead = (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
+        return fit(net, ahead, LOSSES["derived input"] if derived else None)
+
+    if derived:
+        three.run(lambda: gap(program))
+        assert len(three.notices) == 1 and "cannot tell" in three.notices[0]
+    else:
+        matches_one_process(three, program)
+
+
+def test_an_iterator_that_is_kept_after_a_look_at_the_first_batch(three):
+    def program(prepare):
+        net, batches = prepare(mlp(), loader(16, 6))
+        sample = next(kept := iter(batches))
+        fit(net, batches, LOSSES["derived input"])
+        del sample, kept
+        return net
+
+    matches_one_process(three, program)
+
+
 def test_two_loaders_in_one_loss(three):
     def program(prepare):
         net, left, right = prepare(mlp(), loader(22, 7), loader(17, 5))
@@ -327,11 +352,16 @@ def test_training_through_the_model_s_own_methods(three):
                 self.loss(sign * x, y).backward()
                 optimizer.step()
 
+        def hidden(self, x):
+            return self[0](x)
+
         def width(self):
             return 4
 
     def program(prepare):
         net, batches = prepare(Model(*mlp()), loader(22, 7))
+        net(torch.zeros(1, 4).double())  # leaves DDP waiting for every parameter's gradient
+        fit(net, batches, lambda net, x, y: mse(net.hidden(x), y))
         fit(net, batches, lambda net, x, y: net.loss(x, y) / net.width())
         fit(net, batches, lambda net, x, y: net.loss(x, y) + mse(net(-x), y))
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
