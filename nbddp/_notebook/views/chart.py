@@ -37,8 +37,8 @@ def chart(series: Mapping[str, Sequence[float]]) -> str:
 def card(name: str, outline: Outline) -> str:
     """One metric: its name, its latest value and its curve."""
     return (
-        f'<div class="nbddp-card"><div>{_caption(name, outline)}</div>'
-        f"{_plot([outline], 84) if outline.length > 1 else ''}</div>"
+        f'<div style="flex:1 1 220px;min-width:0;max-width:460px;overflow-wrap:anywhere">'
+        f"<div>{_caption(name, outline)}</div>{_plot([outline], 84) if outline.length > 1 else ''}</div>"
     )
 
 

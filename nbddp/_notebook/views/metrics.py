@@ -29,7 +29,8 @@ class Metrics:
             return ""
         rest = [f"{escaped(name, 40)} <strong>{number(values[-1])}</strong>" for name, values in self._named()]
         others = " · ".join([*rest, *self._left_out()])
-        return f'<div class="nbddp-cards">{"".join(cards)}</div>' + (f"<div>{others}</div>" if others else "")
+        drawn = f'<div style="display:flex;flex-wrap:wrap;gap:4px 24px;margin-top:8px">{"".join(cards)}</div>'
+        return f"{drawn}<div>{others}</div>" if others else drawn
 
     def lines(self) -> list[str]:
         lines = []

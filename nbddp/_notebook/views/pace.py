@@ -7,6 +7,7 @@ not. Rates and progress decide only between ranks that do not wait for each othe
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -14,9 +15,11 @@ from dataclasses import dataclass
 from nbddp._notebook.board import Row, name_ranks
 
 #: Seconds of evidence before anyone is marked, and over which old evidence fades.
-_SETTLING, _MEMORY = 1.0, 3.0
-#: The gap, as a share of time, that marks a rank. A mark stays down to the smaller one, so that it does not flicker.
-_MARK, _KEEP = 0.25, 0.15
+_SETTLING, _MEMORY = 1.0, 6.0
+#: The least gap, as a share of time, that marks a rank. A mark stays down to a part of it, so as not to flicker.
+_MARK, _KEEP = 0.2, 0.6
+#: Shares come from about five samples a second. After t seconds, chance alone can part two ranks by this / sqrt(t).
+_CHANCE = 1.15
 _ENDED = ("returning", "done")
 _COMPARABLE = ("running", "waiting", *_ENDED)
 
@@ -63,13 +66,17 @@ class Pace:
             self._recent[rank] = before + weight * (share - before)
             self._total[rank] = self._total.get(rank, 0.0) + share * step
         if self._watched >= _SETTLING:
-            self.now = _judge(self._recent, _KEEP if self.now.ranks else _MARK)
+            self.now = _judge(self._recent, _enough(min(self._watched, 2 * _MEMORY)) * (_KEEP if self.now.ranks else 1))
 
     def overall(self) -> Verdict:
         """Who held the others up over the whole cell."""
         if self._watched < _SETTLING:
             return Verdict()
-        return _judge({rank: total / self._watched for rank, total in self._total.items()}, _MARK)
+        return _judge({rank: total / self._watched for rank, total in self._total.items()}, _enough(self._watched))
+
+
+def _enough(seconds: float) -> float:
+    return max(_MARK, _CHANCE / math.sqrt(seconds))
 
 
 def _slack(rows: Collection[Row]) -> dict[int, float]:
@@ -78,9 +85,9 @@ def _slack(rows: Collection[Row]) -> dict[int, float]:
     slack = {row.rank: float(row.state in _ENDED) for row in rows}
     slack.update({rank: status.waiting_share for rank, status in active.items()})
     # A bar over epochs on one rank and logged steps on another count different things.
-    if len(active) < 2 or len({len(status.bars) for status in active.values()}) > 1:
+    if len(active) < 2 or len({bool(row.bar) for row in rows if row.rank in active}) > 1:
         return slack
-    if max(status.waiting_share for status in active.values()) < _KEEP:
+    if max(status.waiting_share for status in active.values()) < _MARK:
         speeds = {rank: status.rate or 0.0 for rank, status in active.items()}
         if not all(status.rate for status in active.values()):
             speeds = {rank: status.progress or 0.0 for rank, status in active.items()}

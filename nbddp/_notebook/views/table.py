@@ -71,12 +71,12 @@ def rows(board: Board, slow: Verdict) -> str:
         return ""
     every = board.rows.values()
     columns = {
-        "Rank": "3.6em",
+        "Rank": "4em",
         "Node": f"{min(max(len(row.node) for row in every), 14) + 1}ch",
         "Device": "4em",
         "State": "13.5em",
         "Line": "minmax(8em,1fr)",
-        "Progress": "9.5em",
+        "Progress": "10.5em",
         "Rate": "5.2em",
         "Waits": "3em",
         "CPU": "3.2em",
@@ -132,7 +132,7 @@ def place(row: Row) -> str:
 def _cells(row: Row, behind: bool) -> list[str]:
     cells = [str(row.rank), escaped(row.node, 40), escaped(row.device, 20), state(row), place(row), _progress(row)]
     if behind:
-        cells[3] += f" {STRAGGLER}"
+        cells[3] = f'<span class="nbddp-marked"><span>{cells[3]}</span> {STRAGGLER}</span>'
     if not (status := row.status):
         return cells
     busy = row.ended is None
@@ -154,8 +154,8 @@ def _progress(row: Row) -> str:
     share = row.status.progress if row.status else None
     if share is None:
         return escaped(row.bar, 40)
-    count = _COUNT.search(row.bar[:400])
-    return f"{_meter(share)} {count[1] if count else f'{share:.0%}'}"
+    count = _COUNT.search(row.bar[:400])  # the first is the outermost bar's, as `share` is
+    return f"{_meter(share)} {count[1] if count and len(count[1]) < 10 else f'{share:.0%}'}"
 
 
 def _meter(share: float) -> str:
