@@ -1,0 +1,69 @@
+"""What an exported script's cells share apart from variables: settings, logged metrics and standard output."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Collection, Iterator
+
+import torch
+
+from nbddp._export.runtime.group import Group
+from nbddp._state import ambient
+from nbddp._training import metrics
+
+
+@contextlib.contextmanager
+def shared_settings(group: Group, source: int, receivers: Collection[int]) -> Iterator[None]:
+    """What the block does on `source` to the directory, the environment or torch's settings is so on `receivers`."""
+    before = ambient.snapshot()
+    yield
+    changes = group.broadcast(ambient.difference(ambient.snapshot(), before), source)
+    if group.rank in receivers:
+        ambient.apply({name: value for name, value in changes.items() if name not in ambient.STREAMS})
+
+
+@contextlib.contextmanager
+def shared_history(group: Group) -> Iterator[None]:
+    """If any rank logs in the block, `nbddp.history()` has the means over ranks afterwards."""
+    before = metrics.steps()
+    yield
+    own = metrics.history() if metrics.steps() != before else {}
+    lengths = group.gather({name: len(values) for name, values in own.items()})
+    if any(lengths):
+        metrics.curves.clear()
+    for name in dict.fromkeys(name for of_rank in lengths for name in of_rank):
+        table = torch.zeros(2, max(of_rank.get(name, 0) for of_rank in lengths), dtype=torch.float64, device="cpu")
+        values = own.get(name, [])
+        table[0, : len(values)], table[1, : len(values)] = table.new_tensor(values), 1
+        total, count = group.sum(table)
+        metrics.curves[name] = (total / count).tolist()
+
+
+@contextlib.contextmanager
+def silenced(silent: bool) -> Iterator[None]:
+    """A plain cell prints once. The descriptor is redirected, since a logger made here would keep `sys.stdout`."""
+    if not silent:
+        yield
+        return
+    kept = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush()
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def forget_accelerator() -> None:
+    """Accelerate remembers the world that it first saw. That of a plain cell would leave each rank training alone."""
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(True)

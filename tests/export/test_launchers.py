@@ -1,0 +1,130 @@
+"""Exported scripts under each launcher. SageMaker is stood in for by its variables and a registered backend."""
+
+import json
+import sys
+
+import pytest
+from export.scripts import IMPORTS, Run, export, free_port, world
+
+from nbddp import _backends
+from nbddp._errors import NbddpError
+from nbddp._export.runtime.environment import world_in
+
+TRAINING = [
+    IMPORTS,
+    "model = nn.Linear(1, 1, bias=False)",
+    """
+    %%ddp
+    net = nbddp.prepare(model)
+    net(torch.full((1, 1), rank + 1.0)).sum().backward()
+    say("backend", str(dist.get_backend()))
+    """,
+    "say('gradient', model.weight.grad.item())",
+]
+SMDDP = """
+import torch.distributed as dist
+
+def create(store, rank, size, timeout):
+    return dist.ProcessGroupGloo(store, rank, size, timeout)
+
+dist.Backend.register_backend("smddp", create, devices=["cpu"])
+"""
+
+
+def install_smddp(folder, source=SMDDP):
+    package = folder / "smdistributed" / "dataparallel" / "torch"
+    package.mkdir(parents=True)
+    (package / "torch_smddp.py").write_text(source)
+
+
+def test_a_sagemaker_job_under_mpi_uses_smddp(tmp_path):
+    export(tmp_path, *TRAINING)
+    install_smddp(tmp_path)
+    job = {"SM_HOSTS": '["127.0.0.1"]', "SM_MASTER_PORT": free_port(), "OMPI_COMM_WORLD_SIZE": 2}
+    run = Run(tmp_path, [job | {"OMPI_COMM_WORLD_RANK": rank} for rank in range(2)]).checked()
+    assert run.agreed("backend") == "smddp" and run.said["gradient"] == {0: 1.5}
+
+
+@pytest.mark.slow
+def test_plain_python_is_a_world_of_one_and_a_missing_backend_is_said(tmp_path):
+    export(tmp_path, *TRAINING, "%%ddp --backend smddp\nDDP(model)\n!echo from the shell $rank")
+    run = Run(tmp_path, [{}]).checked()
+    assert run.said == {"backend": {0: "gloo"}, "gradient": {0: 1.0}}
+    assert "smddp, is not installed" in run.output and "from the shell 0" in run.output
+
+
+@pytest.mark.slow
+def test_two_nodes_under_torchrun_each_fetch_once_and_train_together(tmp_path):
+    fetch = "!echo $GROUP_RANK >> fetched"
+    export(tmp_path, TRAINING[0], fetch, *TRAINING[1:])
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    run = Run(tmp_path, [{"PET_NODE_RANK": node} for node in range(2)], [*launcher, f"--master-port={free_port()}"])
+    assert run.checked().said["gradient"] == {0: 2.5}
+    assert (tmp_path / "fetched").read_text().split() == ["0", "1"]
+
+
+@pytest.mark.slow
+def test_a_failure_on_rank_0_ends_every_rank(tmp_path):
+    export(tmp_path, "1 / 0", "%%ddp\npass")
+    run = Run(tmp_path, world(2))
+    assert all(run.codes) and "ZeroDivisionError" in run.output
+
+
+@pytest.mark.slow
+def test_a_sharded_model_is_whole_in_plain_cells_and_trains_on(tmp_path):
+    step = "opt.zero_grad(); model(torch.full((1, 3), rank + 1.0)).sum().backward(); opt.step()"
+    export(
+        tmp_path,
+        IMPORTS,
+        "model = nn.Sequential(nn.Linear(3, 3, bias=False))\nnn.init.zeros_(model[0].weight)",
+        f"""
+        %%ddp
+        from torch.distributed.fsdp import fully_shard
+        fully_shard(model[0]); fully_shard(model)
+        opt = torch.optim.SGD(model.parameters(), 1.0)
+        {step}
+        """,
+        "say('whole', (type(model).__name__, model(torch.ones(3)).tolist()))",
+        "model[0].weight.data.fill_(10)",
+        f"%%ddp\n{step}",
+        "say('trained on', model.state_dict()['0.weight'].tolist())",
+    )
+    said = Run(tmp_path, world(2)).checked().said
+    assert said == {"whole": {0: ("Sequential", [-4.5] * 3)}, "trained on": {0: [[8.5] * 3] * 3}}
+
+
+def test_sagemaker_without_a_distribution_has_one_rank_on_each_host():
+    found = world_in({"SM_HOSTS": json.dumps(["algo-1", "algo-2"]), "SM_CURRENT_HOST": "algo-2"})
+    assert [found[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")] == ["1", "2", "0", "algo-1"]
+
+
+def test_torchruns_variables_win_over_sagemakers():
+    torchrun = {name: str(value) for name, value in world(4, per_node=2)[3].items()}
+    assert world_in(torchrun | {"SM_HOSTS": '["algo-1", "algo-2"]', "SM_CURRENT_HOST": "algo-2"}) == torchrun
+
+
+@pytest.mark.parametrize(
+    "env, said",
+    [
+        ({"RANK": "2", "WORLD_SIZE": "2"}, "does not describe a rank"),
+        ({"RANK": "", "WORLD_SIZE": "2"}, "does not describe a rank"),
+        ({"RANK": "0", "WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"}, "MASTER_ADDR"),
+        ({"SM_HOSTS": "algo-1"}, "JSON"),
+    ],
+)
+def test_a_senseless_environment_is_refused(env, said):
+    with pytest.raises(NbddpError, match=said):
+        world_in(env)
+
+
+def test_a_missing_backend_is_passed_over_and_a_broken_one_is_not(tmp_path, monkeypatch):
+    _backends.load("smddp")
+    install_smddp(tmp_path, "import a_library_that_smddp_needs")
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        _backends.load("gloo")
+        with pytest.raises(ModuleNotFoundError, match="a_library_that_smddp_needs"):
+            _backends.load("cpu:gloo,cuda:smddp")
+    finally:
+        for name in [name for name in sys.modules if name.startswith("smdistributed")]:
+            del sys.modules[name]
