@@ -33,6 +33,7 @@ _CONTESTED = (
     "static_graph",
 )
 _INSIDERS = ("torch.nn.parallel.", "torch.distributed.", "nbddp.")
+_DDP_GLOBALS = vars(sys.modules[DistributedDataParallel.__module__])  # it asks ten times a step: spare it the test
 # Methods of nn.Module that leave the set of parameters alone. Some are called at every step.
 _READERS = (
     "named_",
@@ -68,6 +69,9 @@ class Facade(DistributedDataParallel):
 
     @untraced
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "require_forward_param_sync":  # DDP sets it at every step
+            self.__dict__[name] = value
+            return
         model = _model_of(self)
         if model is None or _is_insider(sys._getframe(1)) or _is_wrappers(self, model, name):
             super().__setattr__(name, value)
@@ -147,8 +151,8 @@ class _Contested:
     def __get__(self, wrapper: Facade | None, owner: type | None = None) -> Any:
         if wrapper is None:
             return self
-        name = self._name
-        if not _is_insider(sys._getframe(1)) and hasattr(_model_of(wrapper), name):
+        name, caller = self._name, sys._getframe(1)
+        if caller.f_globals is not _DDP_GLOBALS and not _is_insider(caller) and hasattr(_model_of(wrapper), name):
             return wrapper.__getattr__(name)
         if name in wrapper.__dict__:
             return wrapper.__dict__[name]

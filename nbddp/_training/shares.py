@@ -47,7 +47,7 @@ clock = 0
 _running: dict[object, Share] = {}  # each running loop's batch, the latest last
 _sharding: set[object] = set()
 _marks: dict[int, tuple[Share, weakref.ref[torch.Tensor]]] = {}  # by the id of a batch's tensor
-_unused: weakref.WeakValueDictionary[tuple[int, ...], Share] = weakref.WeakValueDictionary()
+_unused: dict[tuple[int, ...], Share] = {}  # of each split, the latest batch that is alive and that no model has seen
 _chosen: tuple[int, Share | None] = (-1, None)
 _passed_over: list[Share] = []  # batches with stand-ins that a loop has left behind untrained
 
@@ -73,11 +73,12 @@ def drew(loop: object, share: Share, batch: object) -> None:
     share.evaluated, share.drawn = not torch.is_grad_enabled(), clock
     if share.before:
         share.before.before = None
-    _unused[share.sizes] = share
     for tensor in nested.tensors_in(batch):
-        _unmark(id(tensor))
-        _marks[id(tensor)] = share, weakref.ref(tensor, functools.partial(_unmark, id(tensor)))
+        if (key := id(tensor)) in _marks:  # a dataset of ready-made batches hands out the same tensors again
+            _unmark(key)
+        _marks[key] = share, weakref.ref(tensor, functools.partial(_unmark, key))
         share.tensors += 1
+        _unused[share.sizes] = share
 
 
 def left(loop: object, *, finished: bool) -> None:
@@ -138,7 +139,8 @@ def training(inputs: Sequence[torch.Tensor]) -> Share | None:
     if share:
         share.forwarded = True
         _use(share)
-    if any(not weigh_alike(share, other) for other in (marked[1:] if marked else _rivals(share, inputs))):
+    others = marked[1:] if marked else _rivals(share, inputs)
+    if others and not all(weigh_alike(share, other) for other in others):
         _host.current.notice(
             "a prepared model cannot tell which of several unevenly split batches its input is from, so it may weigh "
             "it wrongly. Pass it each batch's own tensors, or use drop_last=True and a batch size that the number of "
@@ -168,11 +170,13 @@ def _marked(inputs: Sequence[torch.Tensor]) -> list[Share]:
 def _unmark(key: int, _: object = None) -> None:
     if mark := _marks.pop(key, None):
         mark[0].tensors -= 1
+        if not mark[0].tensors:
+            _use(mark[0])
 
 
 def _use(share: Share) -> None:
     if _unused.get(share.sizes) is share:
-        del _unused[share.sizes]
+        _unused.pop(share.sizes, None)
 
 
 def _rivals(assumed: Share | None, inputs: Sequence[torch.Tensor]) -> list[Share]:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
-from torch._dynamo.eval_frame import skip_code
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,11 +27,16 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def untraced(function: F) -> F:
-    """Keep `torch.compile` out of this function's frame, but not out of what it calls. It costs nothing per call."""
-    skip_code(function.__code__)
+    """Keep `torch.compile` out of this function's frame, but not out of what it calls."""
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
     return function
 
 
 def uncompiled(function: F) -> F:
-    """Keep `torch.compile` out of this function and everything that it calls."""
-    return cast(F, torch.compiler.disable(function))
+    """Keep `torch.compile` out of this function and everything that it calls.
+
+    `torch.compiler.disable` does the same with a wrapper, whose cost shows in the step time of a small model.
+    """
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)  # for callers that are traced
+    return function
