@@ -22,7 +22,7 @@ def run(notebook: Path, output: Path | None, force: bool) -> int:
         target = output or notebook.with_suffix(".py")
         text = _translate(cells, notebook, target)
         if str(target) == "-":
-            sys.stdout.write(text)
+            sys.stdout.buffer.write(text.encode())  # Python source is UTF-8, whatever the locale
         else:
             _write(text, target, notebook, force)
     except NbddpError as error:
@@ -32,7 +32,7 @@ def run(notebook: Path, output: Path | None, force: bool) -> int:
         for note in cell.notes:
             print(f"nbddp: cell {cell.number}: {note}", file=sys.stderr)
     if str(target) != "-":
-        print(f"Wrote {target}")
+        print(f"nbddp: wrote {target}", file=sys.stderr)
     return 0
 
 

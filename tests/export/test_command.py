@@ -73,7 +73,7 @@ def test_cells_mean_what_they_meant(execute, sources, expected):
 )
 def test_a_magic_that_is_left_out_is_reported_and_stays_as_a_comment(tmp_path, capsys, source):
     script = export(tmp_path, "%load_ext nbddp", source, "%%ddp\npass", "%ddp status")
-    (line,) = capsys.readouterr().err.splitlines()
+    line, _ = capsys.readouterr().err.splitlines()
     assert line.startswith("nbddp: cell 2: ") and source.split("\n")[0] in line
     assert f"# {source.splitlines()[0]}\n" in script
 
@@ -167,8 +167,9 @@ def test_cells_that_were_run_out_of_order_or_are_skipped_are_reported(tmp_path, 
 
 
 def test_the_command_writes_to_standard_output_without_importing_torch(tmp_path):
-    notebook = write_notebook(tmp_path / "train.ipynb", "%%ddp\nprint(rank)")
+    notebook = write_notebook(tmp_path / "train.ipynb", "%%ddp\nprint(rank, 'é')")
     command = [sys.executable, "-X", "importtime", "-m", "nbddp", "export", notebook, "-o", "-"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "print(rank)" in done.stdout and "torch" not in done.stderr
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, env=ascii_only)
+    assert "print(rank, 'é')" in done.stdout and "torch" not in done.stderr
     assert list(tmp_path.iterdir()) == [notebook]

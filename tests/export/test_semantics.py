@@ -12,6 +12,7 @@ CELLS = [
     train, test = random_split(range(40), [30, 10])
     rng = np.random.default_rng()
     noise = rng.normal(size=3)
+    records = [{"id": uuid.uuid4().hex, "config": Config()} for _ in range(6000)]
     run_name = uuid.uuid4().hex
     vocabulary = set("the quick brown fox jumps over a lazy dog".split())
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
@@ -35,7 +36,7 @@ CELLS = [
     %%ddp
     say("next draws in the cell", (torch.initial_seed(), torch.get_rng_state().sum().item()))
     say("draws", (torch.rand(1).item(), random.random(), np.random.rand()))
-    say("set-up", (test.indices, noise.tolist(), rng.random(), run_name, list(vocabulary)))
+    say("set-up", (test.indices, noise.tolist(), rng.random(), run_name, list(vocabulary), records[-1]["id"]))
     say("bias", model[0].bias.tolist())
     say("environment", os.environ.get("FROM_RANK_0"))
     for value in range(2 + rank):

@@ -22,7 +22,7 @@ from nbddp._export.runtime.group import Group
 from nbddp._export.runtime.packing import Packing, Refer
 from nbddp._export.runtime.shapes import Items, Slot
 
-#: A container with more items, or any object after this many, is compared and sent with all that it holds.
+#: A container with more items, or any after this many objects, is compared and sent with all that it holds.
 _MOST_CHILDREN, _MOST_OBJECTS = 5_000, 200_000
 
 
@@ -97,9 +97,8 @@ class Mirror:
         while len(edges) < len(self._objects):
             token = len(edges)
             items = self._children(self._objects[token])
-            if len(items) > _MOST_CHILDREN or (
-                len(self._objects) > _MOST_OBJECTS and token not in self._slots.values()
-            ):
+            crowded = len(self._objects) > _MOST_OBJECTS and type(self._objects[token]) in (list, tuple, dict)
+            if crowded or len(items) > _MOST_CHILDREN:
                 self._whole.add(token)
             edges.append({} if token in self._whole else {key: self._token(child) for key, child in _keyed(items)})
         self._table = [
@@ -146,7 +145,9 @@ class Mirror:
             return None
         shape = shapes.shape_of(obj)
         try:
-            flat = (shape is not None or type(obj) is tuple) and token not in self._whole
+            if token in self._whole:
+                return self._packing.bulk_digest(obj, self._refer(token))
+            flat = shape is not None or type(obj) is tuple
             return self._packing.digest(shape.get(obj) if shape else obj, self._refer(token), flat=flat)
         except Exception:  # pickling runs arbitrary code, and may raise anything
             return None

@@ -12,6 +12,7 @@ import cloudpickle
 import torch
 import xxhash
 
+from nbddp._export.runtime import shapes
 from nbddp._export.runtime.shapes import is_of_notebook
 from nbddp._state import memory
 
@@ -45,12 +46,8 @@ class _Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return ("device", None) if type(obj) is torch.device and obj.type == "cuda" else None
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is torch.Tensor and obj.layout is torch.strided and not (obj.is_quantized or obj.is_meta):
-            # Plain pickle would take a view's whole storage, and give different bytes for equal tensors.
-            flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
-            # Not `.numpy()`, after which the storage can never be resized.
-            data = pickle.PickleBuffer(memory.at(flat.data_ptr(), flat.nbytes, flat)) if flat.numel() else b""
-            return _tensor, (data, obj.dtype, tuple(obj.shape), obj.device, obj.requires_grad and obj.is_leaf)
+        if reduced := _reduce_tensor(obj):
+            return reduced
         if type(obj) is types.FunctionType and obj.__globals__ is self._namespace:
             # cloudpickle would give the function a private copy of its globals.
             self.globals_ref[id(self._namespace)] = {}
@@ -65,6 +62,25 @@ class _Hasher(_Packer):
         if isinstance(obj, type) and is_of_notebook(obj) and self._refer(obj) is None:
             return "class", obj.__qualname__
         return super().persistent_id(obj)
+
+
+class _BulkHasher(pickle.Pickler):
+    """Without `persistent_id`, which is called for every number and string, plain data takes a tenth of the time."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type) and is_of_notebook(obj):
+            return str, (obj.__qualname__,)
+        return _reduce_tensor(obj) or NotImplemented
+
+
+def _reduce_tensor(obj: Any) -> tuple[Any, ...] | None:
+    """Plain pickle would take a view's whole storage, and give different bytes for equal tensors."""
+    if type(obj) is not torch.Tensor or obj.layout is not torch.strided or obj.is_quantized or obj.is_meta:
+        return None
+    flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+    # Not `.numpy()`, after which the storage can never be resized.
+    data = pickle.PickleBuffer(memory.at(flat.data_ptr(), flat.nbytes, flat)) if flat.numel() else b""
+    return _tensor, (data, obj.dtype, tuple(obj.shape), obj.device, obj.requires_grad and obj.is_leaf)
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: Any, device: torch.device, requires_grad: bool) -> torch.Tensor:
@@ -89,6 +105,14 @@ class Packing:
         pickler = _Hasher(types.SimpleNamespace(write=hasher.update), self._namespace, self._common, refer)
         pickler.fast = flat
         pickler.dump(value)
+        return hasher.digest()
+
+    def bulk_digest(self, container: Any, refer: Refer) -> bytes:
+        hasher = xxhash.xxh3_128()
+        try:
+            _BulkHasher(types.SimpleNamespace(write=hasher.update), 5).dump(container)
+        except Exception:  # it holds code, or something that can only go by its token
+            return self.digest(shapes.children(container, shapes.shape_of(container)), refer)
         return hasher.digest()
 
     def loads(self, data: bytes, find: Callable[[int], Any] = lambda token: None) -> Any:

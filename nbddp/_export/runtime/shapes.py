@@ -6,6 +6,7 @@ An object with no shape here can only be copied whole.
 from __future__ import annotations
 
 import inspect
+import io
 import random
 import types
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -23,6 +24,11 @@ from nbddp._state.kinds.wrappers import compiled_from
 Items = list[tuple[Any, Any]]
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size})
+#: Their objects hold descriptors, ids of processes and threads, or buffers that may have been freed.
+_OF_ONE_PROCESS = (
+    *("asyncio.", "concurrent.", "logging.", "multiprocessing.", "queue.", "subprocess.", "tempfile.", "threading."),
+    *("torch.distributed.", "torch.utils.tensorboard.", "accelerate.state.", "matplotlib.", "tqdm.", "wandb."),
+)
 
 
 class _Plain:
@@ -89,12 +95,9 @@ def children(obj: Any, shape: Shape | None) -> Items:
 
 def stays_put(obj: Any) -> bool:
     """Whether it belongs to its rank, or is a file in disguise, so that each rank keeps its own."""
-    return wrapped(obj) is not None or is_shard(obj) or type(obj) is np.memmap or _is_distributed(type(obj))
-
-
-def _is_distributed(cls: type) -> bool:
-    """Groups, meshes and FSDP's bookkeeping, whose buffers may have been freed."""
-    return str(cls.__module__).startswith("torch.distributed.") and not issubclass(cls, torch.nn.Module)
+    if wrapped(obj) is not None or is_shard(obj) or type(obj) in (np.memmap, io.TextIOWrapper):
+        return True
+    return f"{type(obj).__module__}.".startswith(_OF_ONE_PROCESS) and not issubclass(type(obj), torch.nn.Module)
 
 
 def _is_only_its_dict(cls: type) -> bool:
