@@ -87,13 +87,17 @@ def _cell(number: int, entry: Any) -> Cell:
     if kind not in ("code", "markdown", "raw", "heading") or not isinstance(source, str):
         raise NbddpError(f"cell {number} is damaged: it needs a known cell_type, and text as its source.")
     count, tags = _part(entry, "execution_count"), _part(entry, "metadata", "tags")
-    return Cell(
+    cell = Cell(
         number,
         kind == "code",
         re.sub(r"\r\n?", "\n", source).removeprefix("\ufeff"),
         count if isinstance(count, int) else None,
         isinstance(tags, list) and "skip-execution" in tags,
     )
+    outputs = _part(entry, "outputs")
+    if isinstance(outputs, list) and not cell.skipped and any(_part(o, "output_type") == "error" for o in outputs):
+        cell.note("its last run failed or was stopped. The script runs it to its end, and stops if it fails.")
+    return cell
 
 
 def _note_order(cells: list[Cell]) -> None:

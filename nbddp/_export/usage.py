@@ -8,7 +8,7 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from nbddp._export import effects
@@ -72,15 +72,18 @@ class Tracker:
         usage = Usage(own.reads | own.mentions, set(own.writes), set(own.binds), dynamic=own.dynamic)
         self.imports.update({module: module for module in modules})
         carried = {code for name in usage.reads for code in self._carries[name]}
-        for node, _ in executed(tree):
+        imported, origins = set(self._imported), dict(self.imports)
+        for node in _at_top_level(tree):
             self._follow(node, usage)
+        new = {name for name, _ in self._imported - imported}
+        usage.repeats = {name for name in usage.repeats - new if origins.get(name) == self.imports.get(name)}
         self.bound |= own.writes
 
         usage.words = effects.words(tree) | own.imports
         pending = list(carried | {code for name in usage.reads for code in self._carries[name]})
         for code in pending:
             inner = self._names_in(code)
-            usage.reads |= inner.reads | inner.mentions
+            usage.reads |= inner.reads | inner.mentions | (inner.writes - inner.binds)
             usage.dynamic |= inner.dynamic
             usage.words |= effects.words(code) | inner.imports
             pending += {more for name in inner.reads for more in self._carries[name]}.difference(pending)
@@ -122,8 +125,7 @@ class Tracker:
             name = alias.asname or alias.name.partition(".")[0]
             full = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
             origin = full if alias.asname or isinstance(node, ast.ImportFrom) else name
-            if (name, full) in self._imported and self.imports.get(name) == origin:
-                usage.repeats.add(name)
+            usage.repeats.add(name)
             self._imported.add((name, full))
             self.imports[name] = origin
 
@@ -190,6 +192,13 @@ class Tracker:
         if inner.paths & parameters:
             inner.paths |= arguments | {word for word in usage.words if "." in word}
         usage.effects.add(inner)
+
+
+def _at_top_level(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    if not isinstance(node, Function | ast.ClassDef):
+        for child in ast.iter_child_nodes(node):
+            yield from _at_top_level(child)
 
 
 def _viewed(value: ast.expr) -> set[str]:

@@ -157,13 +157,15 @@ def test_an_output_that_cannot_be_a_script_is_refused(tmp_path, monkeypatch, cap
     assert output in capsys.readouterr().err and Path("train.ipynb").read_bytes() == before
 
 
-def test_cells_that_were_run_out_of_order_or_are_skipped_are_reported(tmp_path, capsys):
+def test_cells_that_were_run_out_of_order_or_failed_or_are_skipped_are_reported(tmp_path, capsys):
     cells = [nbformat.v4.new_code_cell("%%ddp\npass", execution_count=count) for count in (5, 2)]
+    cells[0].outputs.append(nbformat.v4.new_output("error", ename="KeyboardInterrupt", evalue="", traceback=[]))
     cells.append(nbformat.v4.new_code_cell("not Python at all!", metadata={"tags": ["skip-execution"]}))
     nbformat.write(nbformat.v4.new_notebook(cells=cells), tmp_path / "train.ipynb")
     assert main(["export", str(tmp_path / "train.ipynb")]) == 0
     said = capsys.readouterr().err
     assert "cell 2: it was last run before cell 1" in said and "cell 3: it is tagged" in said
+    assert "cell 1: its last run failed" in said
 
 
 def test_the_command_writes_to_standard_output_without_importing_torch(tmp_path):

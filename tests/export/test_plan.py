@@ -26,6 +26,8 @@ TRAIN = "%%ddp\ntrain(model, data, lr)"
         "def train(*args): pass",
         "from helpers import train",
         "from helpers import *",
+        "from helpers import train\nfrom helpers import train",
+        "def train(): pass\nclass Other:\n    def train(self): pass",
         "import my_plugin",
         "data.append(2)",
         "data[0] = 5",
@@ -110,6 +112,11 @@ def test_a_global_that_code_looks_up_later_is_followed(definition, use):
 def test_changing_what_a_needed_object_holds_is_followed():
     steps = planned("rows = []", "loader = Loader(rows)", "rows.append(1)", "%%ddp\nlist(loader)")
     assert [step.place for step in steps] == ["shared", "shared", "shared", "ddp"]
+
+
+def test_importing_a_submodule_is_not_taken_for_a_repeated_import():
+    steps = planned("import torch", "import torch\nimport torch.testing", "%%ddp\ntorch.testing")
+    assert steps[1].place == "shared"
 
 
 def test_a_value_that_is_replaced_before_training_is_not_needed():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import multiprocessing
 import os
@@ -31,6 +32,9 @@ def settle(namespace: Mapping[str, Any]) -> None:
     os.environ.update(world_in(os.environ))
     if int(os.environ["WORLD_SIZE"]) > 1:
         _agree_on_hashes(namespace)
+    os.environ.setdefault("MPLBACKEND", "agg")  # `plt.show()` must not wait for a window to be closed
+    if isinstance(sys.stdout, io.TextIOWrapper):  # torchrun turns buffering off, and ranks' half lines would mix
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     if "fork" in multiprocessing.get_all_start_methods() and multiprocessing.get_start_method(allow_none=True) is None:
         multiprocessing.set_start_method("fork")
 
