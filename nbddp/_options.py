@@ -27,6 +27,7 @@ class PoolOptions:
 @dataclass
 class CellOptions(PoolOptions):
     show: list[int] | None = None
+    show_given: bool = False
     on: list[int] | None = None
     timeout: float | None = None
     pdb: bool = False
@@ -130,6 +131,7 @@ def parse_cell_line(line: str) -> CellOptions:
     if not line.strip():
         return CellOptions()
     options = CellOptions(**vars(_CELL_PARSER.read(split_line(line))))
+    options.show_given = "--show" in line
     if options.compare and (options.on is not None or options.no_return):
         raise NbddpError("--compare runs on all ranks and keeps nothing, so it takes neither --on nor --no-return.")
     return options

@@ -68,7 +68,7 @@ class Status(Message):
     wait: Wait | None = None
     #: For each group, the kinds of its latest collectives by number. Given by ranks that wait or have ended.
     issued: dict[str, dict[int, str]] = {}
-    #: Open progress bars, outermost first.
+    #: Open progress bars, outermost first, and how far the outermost is, from 0 to 1.
     bars: list[str] = []
     progress: float | None = None
     #: Steps a second, from a bar or from `log`.
@@ -82,6 +82,12 @@ class Status(Message):
     gpu_load: float | None = None
     gpu_memory: int | None = None
     gpu_capacity: int | None = None
+
+
+class Group(msgspec.Struct, frozen=True, order=True):
+    name: str
+    members: tuple[int, ...]
+    backend: str
 
 
 class RankSpec(msgspec.Struct):
@@ -111,7 +117,10 @@ class Configure(Message):
 
 
 class Preload(Message):
+    """Import these in the fork server, so that new ranks have them already."""
+
     modules: list[str]
+    env: dict[str, str] = {}
 
 
 class Spawn(Message):
@@ -229,8 +238,10 @@ class Join(Message):
     port: int
     backend: str
     world_size: int
-    #: Subgroups to make again, as JSON from `Report.groups`.
-    groups: list[str] = []
+    #: Subgroups to make again.
+    groups: list[Group] = []
+    #: The arguments with which the notebook registered the backend, pickled.
+    plugin: bytes = b""
 
 
 class Run(Message):
@@ -241,6 +252,8 @@ class Run(Message):
     changes: bytes = b""
     #: Where to look for changes afterwards, apart from the names that the cell binds.
     roots: list[str] = []
+    #: The attributes that the cell uses, some of which may be submodules.
+    attributes: list[str] = []
     #: Names that nbddp provides in this cell, and how: see `_notebook.provided`.
     provided: dict[str, str] = {}
     ambient: dict[str, bytes] = {}
@@ -250,10 +263,18 @@ class Run(Message):
     measure: bool = False
     threads: int = 0
     future_flags: int = 0
+    #: The cell began with `%%time`.
+    timed: bool = False
 
 
 class Forget(Message):
     keys: list[Key]
+
+
+class Rename(Message):
+    """Call these objects what rank 0 calls its own."""
+
+    keys: dict[int, int]
 
 
 class Fetch(Message):
@@ -272,14 +293,16 @@ class Supply(Message):
 
 
 class Hold(Message):
-    """Pause before the next collective, and say so with `Held`."""
+    """Pause before the next collective. The answer, `Held`, says how far the rank is."""
 
     cell: int
 
 
 class Release(Message):
+    """Let a paused rank go on to its next collective, stop it where it is, or leave it to a signal."""
+
     cell: int
-    stop: bool
+    action: Literal["go", "stop", "signal"]
 
 
 class Abort(Message):
@@ -309,6 +332,7 @@ class Shown(Message):
 
 
 class Ready(Message):
+    pid: int
     gpu_id: str = ""
 
 
@@ -334,12 +358,15 @@ class Report(Message):
     received: bool
     changes: bytes = b""
     ambient: dict[str, bytes] = {}
-    groups: list[str] = []
+    #: The subgroups that this rank is in, if they have changed.
+    groups: list[Group] | None = None
     #: The groups cannot be used again.
     broken: bool = False
+    #: It has DDP wrappers, which a failure may have left in the middle of a step.
+    wrappers: bool = False
     #: An abort may have left garbage in GPU memory.
     suspect: bool = False
-    #: How many collectives each group has seen, after a failure.
+    #: How many collectives each group has seen.
     counts: dict[str, int] = {}
 
 
@@ -355,6 +382,7 @@ class Need(Message):
 
 class Held(Message):
     cell: int
+    paused: bool
     counts: dict[str, int]
 
 

@@ -7,6 +7,7 @@ patched into the object that the other side already has. Bulk bytes are not in r
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 
 import msgspec
 
@@ -32,17 +33,20 @@ class Kind(enum.IntEnum):
     TENSOR = 14
     SHARD = 15  # one rank's part of a DTensor
     WRAPPER = 16  # DDP or torch.compile around `refs[0]`, which is all that the notebook sees
-    BYTES = 17
 
 
-class Trait(enum.IntFlag):
-    NONE = 0
+class Trait:
+    """The bits of `Record.traits`."""
+
     GPU = 1  # lives on a GPU, on the ranks
     TRAINABLE = 2  # a model, an optimizer or a scheduler: expected to differ a little by rank
     SIZED = 4  # made for one number of ranks, such as a DistributedSampler
     LIBRARY = 8  # a library's object, which is of no use if a part of it is missing
     SHARDED = 16  # a module under FSDP
     COPIES = 32  # a bulk container whose members lost their identity
+    FIXED = 64  # cannot be patched, only made anew
+    OF_RANKS = 128  # an opaque object that the ranks made
+    PARAMETER = 256
 
 
 class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -52,14 +56,27 @@ class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 class Record(msgspec.Struct, array_like=True, gc=False):
     kind: Kind
-    #: A pickle whose persistent ids index `refs`. Empty if it was large, and is then the last of `blobs`.
+    #: Two pickles, the shell and the state, whose persistent ids index `refs`. If large, it is the last of `blobs`.
     data: bytes = b""
     refs: tuple[Key, ...] = ()
     blobs: tuple[Blob, ...] = ()
+    #: Of the data and the blobs, but not of `refs`, which may be renamed.
     digest: bytes = b""
     traits: int = 0
+    #: The shell is what the object is made from and cannot be patched: its digest, its length, its share of `refs`.
+    shell: tuple[int, int, int] = (0, 0, 0)
     #: The notebook cell that holds this function's or class's source.
     source: str = ""
+
+    def same(self, other: Record | None) -> bool:
+        return other is not None and self.digest == other.digest and self.refs == other.refs
+
+    def same_shell(self, other: Record) -> bool:
+        count = self.shell[2]
+        return self.kind == other.kind and self.shell == other.shell and self.refs[:count] == other.refs[:count]
+
+    def renamed(self, keys: Mapping[Key, Key]) -> Record:
+        return msgspec.structs.replace(self, refs=tuple(keys.get(ref, ref) for ref in self.refs))
 
 
 ABSENT = Record(Kind.ABSENT, digest=b"absent")
@@ -84,8 +101,8 @@ class Changes(msgspec.Struct, omit_defaults=True):
     sources: dict[str, str] = {}
     #: From a rank: the tensors and optimizers that DDP keeps equal on all ranks.
     replicas: list[int] = []
-    #: From a rank: objects that it has let go of.
-    released: list[int] = []
+    #: From a rank: objects that it has let go of. To a rank: names whose value there is out of date.
+    released: list[Key] = []
 
 
 encode_changes = msgspec.msgpack.Encoder().encode

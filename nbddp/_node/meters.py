@@ -1,0 +1,66 @@
+"""What a rank uses: CPU and memory from psutil, its GPU from NVML. A figure that cannot be had is left out."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from typing import Any
+
+import psutil
+
+from nbddp._protocol.messages import Status
+
+_EVERY = 0.5
+
+
+class Meter:
+    def __init__(self, pid: int, gpu_id: str) -> None:
+        self._pid, self._gpu_id = pid, gpu_id
+        self._process: psutil.Process | None = None
+        self._figures: dict[str, float] = {}
+        self._taken = 0.0
+
+    def fill(self, status: Status) -> None:
+        if time.monotonic() - self._taken >= _EVERY:
+            self._taken = time.monotonic()
+            self._figures = {**self._host(), **gpu_figures(self._gpu_id)}
+        for name, value in self._figures.items():
+            setattr(status, name, value)
+
+    def _host(self) -> dict[str, float]:
+        try:
+            first = self._process is None
+            self._process = self._process or psutil.Process(self._pid)
+            cpu, memory = self._process.cpu_percent(), self._process.memory_info().rss
+        except psutil.Error:
+            return {}
+        return {"memory": memory} if first else {"memory": memory, "cpu": cpu}
+
+
+def gpu_figures(gpu_id: str) -> dict[str, float]:
+    """By UUID, because NVML numbers GPUs its own way and ignores CUDA_VISIBLE_DEVICES."""
+    nvml = _nvml() if gpu_id else None
+    figures: dict[str, float] = {}
+    if nvml is None:
+        return figures
+    for prefix in ("GPU-", "MIG-"):
+        with contextlib.suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByUUID(prefix + gpu_id)
+            memory = nvml.nvmlDeviceGetMemoryInfo(handle)
+            figures.update(gpu_memory=int(memory.used), gpu_capacity=int(memory.total))
+            figures["gpu_load"] = float(nvml.nvmlDeviceGetUtilizationRates(handle).gpu)  # MIG has none
+        if figures:
+            break
+    return figures
+
+
+@functools.cache
+def _nvml() -> Any:
+    try:
+        import pynvml
+
+        pynvml.nvmlInit()
+    except Exception:  # no driver, or one that does not match its library
+        return None
+    return pynvml

@@ -1,0 +1,253 @@
+"""The supervisor's loop. It forwards messages, drains the ranks' output, and notices exits.
+
+It never blocks on a peer and never unpickles. When its channel to the kernel closes, it kills every descendant,
+removes its folder and ends. What several ranks say alike goes to the kernel once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import queue
+import selectors
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from nbddp._node import processes
+from nbddp._node.forkserver import ForkServer
+from nbddp._node.meters import Meter
+from nbddp._node.ranks import Rank
+from nbddp._node.streams import Log
+from nbddp._protocol import messages as m
+from nbddp._protocol import sizes
+from nbddp._protocol.channel import Channel, File, Link, LocalChannel
+
+_TICK = 0.03
+_STATUS_EVERY = 0.2
+_LOG_SHOWN = 800_000
+
+
+def main(fd: str, kernel_pid: str) -> None:
+    serve(LocalChannel(socket.socket(fileno=int(fd))), int(kernel_pid))
+
+
+def serve(channel: Channel, parent: int | None = None) -> None:
+    """Run until the channel closes, or `parent` ends: a child that the kernel forked in C may hold the channel open."""
+    sizes.allow_many_files()
+    with tempfile.TemporaryDirectory(prefix="nbddp-", ignore_cleanup_errors=True) as folder:
+        try:
+            Supervisor(channel, Path(folder), parent).run()
+        finally:
+            processes.kill_descendants()
+
+
+class Supervisor:
+    def __init__(self, channel: Channel, folder: Path, parent: int | None) -> None:
+        self._folder, self._parent = folder, parent
+        self._can_fork = processes.adopt_orphans()
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._selector = selectors.DefaultSelector()
+        self._bell, self._ring = socket.socketpair()
+        self._running = True
+        self._server: ForkServer | None = None
+        self._ranks: dict[int, Rank] = {}
+        self._logs: dict[int, Log] = {}
+        self._segments: dict[int, File] = {}
+        self._exits: dict[int, int] = {}
+        self._cell = 0
+        self._busy: set[int] = set()
+        self._held: dict[bytes, list[int]] = {}
+        self._statuses: list[m.Status] = []
+        self._ticked = self._statuses_sent = 0.0
+        self._kernel = Link(channel, functools.partial(self._post, self._from_kernel))
+
+    def run(self) -> None:
+        self._ring.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: self._tasks.put(self._reap))
+        for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+            signal.signal(signum, lambda *_: setattr(self, "_running", False))
+        while self._running and (self._parent is None or os.getppid() == self._parent):
+            for key, _ in self._selector.select(_TICK if self._busy or self._held or self._statuses else 1):
+                if key.data is None:
+                    self._bell.recv(4096)
+                elif not key.data[0].read(key.data[1], most=1 << 18):
+                    self._selector.unregister(key.fd)
+            while not self._tasks.empty():
+                self._tasks.get()()
+            if time.monotonic() - self._ticked >= _TICK:
+                self._ticked = time.monotonic()
+                self._flush()
+
+    def _post(self, handler: Callable[..., None], *args: object) -> None:
+        self._tasks.put(functools.partial(handler, *args))
+        with contextlib.suppress(BlockingIOError):
+            self._ring.send(b".")
+
+    def _from_kernel(self, message: m.Message | None, files: list[File]) -> None:
+        match message:
+            case None:
+                self._running = False
+            case m.ToRanks():
+                body, attached = m.decode(message.body), [self._segments[number] for number in message.segments]
+                for rank in self._among(message.ranks):
+                    rank.link.send(body, attached)
+            case m.Begin():
+                self._cell, self._busy = message.cell, set(message.ranks) & set(self._ranks)
+                for rank in self._ranks.values():
+                    rank.begin(message.shown if rank.number in message.show and rank.number in self._busy else 0)
+            case m.Signal():
+                for rank in self._among(message.ranks):
+                    rank.signal(message.how)
+            case m.Segment():
+                self._segments[message.id] = files[0]
+            case m.GetSegment():
+                self._kernel.send(m.Segment(message.id), [self._segments[message.id]])
+            case m.DropSegments():
+                for number in message.ids:
+                    self._segments.pop(number, None)
+            case m.Configure():
+                self._start_server(msgspec.structs.replace(message, fork=message.fork and self._can_fork))
+            case m.Preload() if self._server and self._server.forks:
+                self._server.link.send(message)
+            case m.Spawn():
+                self._spawn(message.ranks)
+            case m.ReadLog():
+                for rank in self._among([message.rank]):
+                    rank.catch_up()
+                text, left_out = self._log(message.rank).read(_LOG_SHOWN)
+                self._kernel.send(m.LogText(text, str(self._log(message.rank).path), left_out))
+
+    def _among(self, numbers: list[int]) -> list[Rank]:
+        return [self._ranks[number] for number in numbers if number in self._ranks]
+
+    def _log(self, number: int) -> Log:
+        if number not in self._logs:
+            self._logs[number] = Log(self._folder / f"rank-{number}.log")
+        return self._logs[number]
+
+    def _start_server(self, config: m.Configure) -> None:
+        if self._server:
+            self._server.close()
+        self._server = ForkServer(config, functools.partial(self._post, self._from_server))
+
+    def _from_server(self, server: ForkServer, message: m.Message | None) -> None:
+        if server is not self._server:
+            return
+        if isinstance(message, m.Inventory):
+            server.inventory = message
+            facts = {"hostname": socket.gethostname(), "cores": sizes.permitted_cores(), "memory": sizes.free_memory()}
+            self._kernel.send(msgspec.structs.replace(message, folder=str(self._folder), **facts))
+        elif isinstance(message, m.Spawned):
+            for rank, pid in zip(self._among(server.owed.pop(0)), message.pids, strict=False):
+                rank.started(pid)
+            self._reap()
+        elif message is None:
+            server.close()
+            for rank in self._among([number for numbers in server.owed for number in numbers]):
+                rank.code, rank.ends = -signal.SIGKILL, []
+                self._bury(rank)
+            if server.inventory is None:
+                self._kernel.send(m.Trouble(f"the fork server ended while importing torch:\n{server.last_words()}"))
+            else:
+                self._kernel.send(m.Notice("the fork server had ended, and was replaced. Nothing was lost."))
+                self._start_server(server.config)
+
+    def _spawn(self, specs: list[m.RankSpec]) -> None:
+        assert self._server is not None
+        ranks = [
+            Rank(spec.rank, self._log(spec.rank), functools.partial(self._post, self._from_rank)) for spec in specs
+        ]
+        for rank in ranks:
+            self._ranks[rank.number] = rank
+            for stream, pipe in rank.pipes.items():
+                self._selector.register(pipe.fd, selectors.EVENT_READ, (rank, stream))
+        if self._server.forks:
+            self._server.owed.append([rank.number for rank in ranks])
+            self._server.link.send(m.Spawn(specs), [end for rank in ranks for end in rank.ends])
+            return
+        for spec, rank in zip(specs, ranks, strict=True):
+            rank.started(self._server.start_afresh(spec, rank.ends))
+
+    def _from_rank(self, rank: Rank, message: m.Message | None, files: list[File]) -> None:
+        if message is None:
+            rank.connected = False
+            rank.kill()
+            self._bury(rank)
+        elif isinstance(message, m.Status):
+            if rank.meter:
+                rank.meter.fill(message)
+            self._statuses.append(message)
+        elif isinstance(message, m.Report | m.Joined):
+            if isinstance(message, m.Report):
+                self._finish(rank)
+            self._held.setdefault(m.encode(message), []).append(rank.number)
+            expected = (
+                self._busy if isinstance(message, m.Report) else set(self._ranks).difference(*self._held.values())
+            )
+            if not expected:
+                self._flush()
+        else:
+            if isinstance(message, m.Ready):
+                rank.meter = Meter(message.pid, message.gpu_id)
+            elif isinstance(message, m.Fetched):
+                self._segments.update(zip(sorted({p.segment for p in message.places.values()}), files, strict=True))
+            elif isinstance(message, m.Display | m.Ask | m.AtBreakpoint | m.Failed):
+                rank.catch_up()
+                self._send_output([rank], final=not isinstance(message, m.Display))
+                if isinstance(message, m.Display):
+                    rank.link.send(m.Shown())
+            self._kernel.send(m.FromRanks([rank.number], m.encode(message)))
+
+    def _finish(self, rank: Rank) -> None:
+        rank.catch_up()
+        self._send_output([rank], final=True)
+        rank.output.begin(0)
+        self._busy.discard(rank.number)
+
+    def _reap(self) -> None:
+        self._exits.update(processes.reap())
+        if self._server and self._server.pid in self._exits:
+            self._server.alive = False
+        for rank in list(self._ranks.values()):
+            if rank.pid in self._exits and rank.code is None:
+                rank.code = self._exits[rank.pid]
+                rank.kill()
+                self._bury(rank)
+        if all(rank.pid for rank in self._ranks.values()):  # a rank may end before its pid is known
+            self._exits.clear()
+
+    def _bury(self, rank: Rank) -> None:
+        """Report an exit once its last message has been read too."""
+        if rank.connected or rank.code is None or self._ranks.get(rank.number) is not rank:
+            return
+        self._finish(rank)
+        self._flush()
+        for pipe in rank.pipes.values():
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(pipe.fd)
+        rank.link.close()
+        del self._ranks[rank.number]
+        self._kernel.send(rank.obituary())
+
+    def _send_output(self, ranks: list[Rank], final: bool = False) -> None:
+        if parts := [(rank.number, kind, text) for rank in ranks for kind, text in rank.output.take(final)]:
+            self._kernel.send(m.Output(self._cell, parts))
+
+    def _flush(self) -> None:
+        if self._kernel.backlog < 100:  # else the budget holds the output back, and bounds it
+            self._send_output(self._among(sorted(self._busy)))
+        if self._statuses and (self._held or time.monotonic() - self._statuses_sent >= _STATUS_EVERY):
+            self._kernel.send(m.Statuses(self._statuses))
+            self._statuses, self._statuses_sent = [], time.monotonic()
+        for body, numbers in self._held.items():
+            self._kernel.send(m.FromRanks(numbers, body))
+        self._held = {}

@@ -1,0 +1,224 @@
+"""One run on the ranks, from the notebook's side: send the inputs, run the loop, take the results, say what happened."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from nbddp._errors import NbddpError
+from nbddp._notebook import results
+from nbddp._notebook.board import Board, Row
+from nbddp._notebook.loop import Loop
+from nbddp._notebook.machine import Machine
+from nbddp._notebook.outbound import Delivery, Inputs
+from nbddp._notebook.views import failures
+from nbddp._notebook.views.dashboard import Dashboard
+from nbddp._notebook.views.output import OutputView
+from nbddp._protocol import messages as m
+from nbddp._state.names import Names
+from nbddp._state.table import PROVIDED
+from nbddp._training import metrics
+
+if TYPE_CHECKING:
+    from nbddp._notebook.session import Session
+
+
+@dataclass
+class Plan:
+    #: What every rank is sent, but for its own inputs.
+    order: m.Run
+    names: Names
+    ranks: list[int]
+    shown: list[int]
+    timeout: float | None = None
+    no_return: bool = False
+    #: Leave the notebook and the ranks as they were.
+    discard: bool = False
+
+
+@dataclass
+class Outcome:
+    machine: Machine
+    output: OutputView
+    curves: dict[str, list[float]]
+    evidence: dict[str, dict[int, str]]
+    #: With `Plan.discard`: what the first rank changed.
+    changes: results.Records = field(default_factory=dict)
+
+
+class Screen:
+    """The board of a run and its dashboard, which also shows start-up and transfers."""
+
+    def __init__(self, session: Session, quiet: bool) -> None:
+        self._session = session
+        self.board = Board()
+        self._dashboard = None if quiet or session.shell is None else Dashboard(self.board, session.is_rich)
+
+    def __enter__(self) -> Screen:
+        self._session.nodes.while_waiting = self.redraw
+        self._session.shared.store.progress = self._transfer
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._session.nodes.while_waiting = lambda: None
+        self._session.shared.store.progress = lambda transfer: None
+        board = self.board
+        board.outcome = "done" if kind is None else "stopped" if issubclass(kind, KeyboardInterrupt) else "failed"
+        board.ended, board.remark = time.monotonic(), ""
+        if self._dashboard:
+            self._dashboard.close()
+
+    def _transfer(self, transfer: tuple[str, int, int] | None) -> None:
+        self.board.transfer = transfer
+        self.redraw()
+
+    def redraw(self, force: bool = False) -> None:
+        if self._dashboard:
+            self._dashboard.refresh(force=force)
+
+    def cleared(self) -> None:
+        if self._dashboard:
+            self._dashboard.cleared()
+
+
+class Cell:
+    def __init__(self, session: Session, plan: Plan, inputs: Inputs, screen: Screen) -> None:
+        self._session, self._plan, self._inputs, self._screen = session, plan, inputs, screen
+        self._pool, self._shared = session.pool, session.shared
+        self._lead = min(plan.ranks)
+        self._left_out = [rank for rank in self._pool.ranks if rank not in plan.ranks]
+        self._sent: list[Delivery] = []
+        #: The ranks that raised an exception of their own, and keep its frames.
+        self.failed: set[int] = set()
+
+    def run(self) -> Outcome:
+        """Raises if the cell did not end well, but only once its results are safe."""
+        session, plan, pool, board = self._session, self._plan, self._pool, self._screen.board
+        assert pool.layout is not None
+        board.rows = {r: Row(r, pool.node_of(r).name, pool.layout.device_of(r), "receiving") for r in plan.ranks}
+        self._sent = session.outbound.deliveries(self._inputs, plan.ranks)
+        pool.nodes.button.check()
+        machine = Machine(next(session.cell_numbers), plan.ranks, self._left_out)
+        machine.diagnosing, machine.one_machine = session.settings.diagnose, pool.layout.nodes == 1
+        machine.deadline = time.monotonic() + plan.timeout if plan.timeout else None
+        output = OutputView(session.shell if session.is_rich else None, board, plan.shown, self._screen.cleared)
+        loop = Loop(pool, machine, board, output, session.can_ask)
+        loop.supply, loop.redraw = self._supply, self._screen.redraw
+        pool.busy = True
+        try:
+            self._start(machine.cell)
+            loop.run()
+        except BaseException:  # a fault of nbddp's own must not leave ranks running unseen
+            pool.kill_ranks()
+            raise
+        finally:
+            pool.busy = False
+            output.close()
+        pool.joined &= machine.groups_intact and not (machine.reason and self._uses_ddp(machine))
+        self.failed = {rank for rank, _ in machine.faults}
+        outcome = Outcome(machine, output, loop.curves.final(), loop.evidence)
+        board.curves = {name: values for name, values in outcome.curves.items() if not name.startswith("@")}
+        if board.curves and not plan.discard:
+            metrics.curves.clear()
+            metrics.curves.update(board.curves)
+        try:
+            self._take_results(outcome)
+        except NbddpError as error:
+            if machine.reason is None:
+                raise
+            self._shared.say(str(error))
+        self._raise_for(machine)
+        return outcome
+
+    def _start(self, cell: int) -> None:
+        session, plan, pool = self._session, self._plan, self._pool
+        local = {rank: pool.node_of(rank).local for rank in plan.ranks}
+        ambient = session.surroundings.outgoing(local, session.settings.env, session.autoreloads)
+        for node, ranks in pool.by_node(plan.ranks).items():
+            node.link.send(m.Begin(cell, ranks, plan.shown, len(plan.shown)))
+        roots = sorted(self._inputs.roots | plan.names.writes | set(plan.order.roots))
+        for delivery in self._sent:
+            groups: dict[tuple[tuple[str, bytes], ...], list[int]] = {}
+            for rank in delivery.ranks:
+                groups.setdefault(tuple(ambient[rank].items()), []).append(rank)
+            for items, ranks in groups.items():
+                order = msgspec.structs.replace(plan.order, cell=cell, roots=roots, changes=delivery.changes)
+                order.ambient = dict(items)
+                pool.tell(ranks, order, delivery.segments)
+
+    def _supply(self, rank: int, names: list[str]) -> None:
+        """More variables for a rank in the middle of the cell. Those that it was sent already are left alone."""
+        outbound, ledger = self._session.outbound, self._shared.ledger
+        delivery = Delivery([rank])
+        had = {key for sent in self._sent if rank in sent.ranks for key in sent.keys}
+        with contextlib.suppress(NbddpError):
+            if not self._shared.store.holders:  # ranks in the middle of a cell cannot hand over what they hold
+                inputs = outbound.find(Names(mentions=set(names) - self._plan.names.binds - set(PROVIDED)))
+                outbound.publish(inputs)
+                ledger.stale[rank] -= had
+                delivery = outbound.deliveries(inputs, [rank], whole=False)[0]
+        self._sent.append(delivery)
+        self._pool.tell([rank], m.Supply(delivery.changes), delivery.segments)
+
+    @staticmethod
+    def _uses_ddp(machine: Machine) -> bool:
+        """A wrapper that was stopped between its forward and backward passes must be rebuilt."""
+        return any(report.wrappers for report in machine.reports.values())
+
+    def _take_results(self, outcome: Outcome) -> None:
+        session, plan, shared, inbound = self._session, self._plan, self._shared, self._session.inbound
+        machine = outcome.machine
+        reports = {rank: report for rank, report in machine.reports.items() if report.received}
+        for delivery in self._sent:
+            for rank in self._pool.alive.intersection(delivery.ranks, reports):
+                shared.ledger.stale[rank].difference_update(delivery.keys)
+        for rank in set(plan.ranks) - reports.keys():
+            session.surroundings.lose(rank)
+        reported = inbound.read(reports, self._lead)
+        try:
+            if plan.discard:
+                outcome.changes = dict(reported.records.get(self._lead, {}))
+                inbound.discard(reported, outcome.changes)
+                return
+            if any(report.suspect for report in reports.values()):
+                inbound.quarantine(reported, min(reports))
+            inbound.merge(reported, self._lead, self._left_out, plan.names.binds, failed=machine.reason is not None)
+            for rank in reports.keys() - self._pool.alive:
+                shared.ledger.lose(rank)
+            changed = reported.keys | reported.renewed
+            if machine.reason is None:
+                self._check_replicas(changed)
+            inbound.keep(changed, session.settings.max_return_bytes, plan.no_return)
+        finally:
+            local = self._pool.nodes.all[0].local if self._pool.nodes.all else False
+            ambient = {rank: report.ambient for rank, report in reports.items()}
+            session.surroundings.incoming(ambient, self._lead, local, keep=not plan.discard)
+            if any(name.startswith("env:") for name in ambient.get(self._lead, ())):
+                self._pool.accept_environment()
+
+    def _check_replicas(self, changed: Collection[object]) -> None:
+        if "diverged" not in self._plan.order.guards or self._left_out:
+            return
+        names = {key for key in (*self._inputs.scan.seen, *changed) if isinstance(key, str) and not key.startswith("@")}
+        for name in results.diverged(self._shared.ledger, changed, names):  # type: ignore[arg-type]
+            self._shared.say(
+                f"the replicas of `{name}` have diverged: its parameters differ by rank, and the notebook has rank 0's. "
+                "Train through nbddp.prepare(model) or DDP(model), not the bare model or its .module."
+            )
+
+    def _raise_for(self, machine: Machine) -> None:
+        if machine.reason == "failure":
+            raise failures.of_failure(machine)
+        if machine.deadlock:
+            raise failures.of_deadlock(machine.deadlock, machine)
+        if machine.reason == "timeout":
+            raise failures.of_timeout(machine, self._plan.timeout or 0)
+        if machine.reason == "stop":
+            raise failures.stopped(failures.where_they_were(machine))
+        if machine.reason == "quit":
+            raise failures.stopped([], "the debugger was quit, which ended the cell on every rank")

@@ -1,0 +1,42 @@
+"""Which parts of the kernel's environment matter to the ranks, and when."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Collection
+
+#: torch, CUDA and the collectives read these once, so a change calls for new ranks.
+_READ_ONCE = re.compile(
+    r"CUDA_(VISIBLE_DEVICES|DEVICE_ORDER|LAUNCH_BLOCKING|DEVICE_MAX_CONNECTIONS)|(HIP|ROCR)_VISIBLE_DEVICES"
+    r"|(OMP|MKL|OPENBLAS)_NUM_THREADS|(NCCL|GLOO|TORCH_NCCL|TORCH_FR|TORCHDYNAMO|TORCH_COMPILE)_\w+|PYTORCH_\w*ALLOC_CONF"
+    r"|TORCH_(LOGS|DISTRIBUTED_DEBUG|CPP_LOG_LEVEL|SHOW_CPP_STACKTRACES)|CUBLAS_WORKSPACE_CONFIG|PYTHONHASHSEED"
+)
+#: What training needs on another machine. Nothing that is a path, a choice of devices or a secret.
+_FOR_TRAINING = re.compile(
+    r"(NCCL|GLOO|TORCH_NCCL|TORCH_FR|TORCHDYNAMO|TORCH_COMPILE)_\w+|PYTORCH_\w*ALLOC_CONF|CUDA_LAUNCH_BLOCKING"
+    r"|TORCH_(LOGS|DISTRIBUTED_DEBUG|CPP_LOG_LEVEL|SHOW_CPP_STACKTRACES)|CUBLAS_WORKSPACE_CONFIG|PYTHONHASHSEED"
+    r"|TOKENIZERS_PARALLELISM|MPLBACKEND|PL_(GLOBAL_SEED|SEED_WORKERS)|FI_(PROVIDER|EFA_\w+)"
+)
+#: Slow to import, and known to start neither CUDA nor a thread, nor to read their rank, when imported.
+_PRELOADED = (
+    *("pandas", "scipy.stats", "sklearn", "datasets", "torchvision", "torchmetrics", "accelerate", "transformers"),
+    *("transformers.modeling_utils", "transformers.trainer", "peft"),
+)
+
+
+def read_at_start() -> dict[str, str]:
+    return {name: os.environ[name] for name in os.environ if _READ_ONCE.fullmatch(name)}
+
+
+def goes_to_other_machines(name: str, named: Collection[str]) -> bool:
+    return name in named or _FOR_TRAINING.fullmatch(name) is not None
+
+
+def for_other_machines(named: Collection[str]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if goes_to_other_machines(name, named)}
+
+
+def worth_preloading() -> list[str]:
+    return [name for name in _PRELOADED if name in sys.modules]

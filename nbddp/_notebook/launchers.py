@@ -1,0 +1,58 @@
+"""A launcher starts one supervisor on each machine and hands back a channel to it. That is all it does."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from nbddp._protocol.channel import Channel, LocalChannel
+from nbddp._protocol.conventions import python_command
+
+
+@dataclass
+class Connection:
+    name: str
+    channel: Channel
+    #: The node's address as the other nodes see it.
+    address: str = "127.0.0.1"
+    #: It shares the kernel's files and environment, and descriptors can be passed to it.
+    local: bool = True
+
+
+class Launcher(Protocol):
+    def start(self, say: Callable[[str], None]) -> list[Connection]:
+        """May be interrupted, and may be called again after `stop`."""
+
+    def stop(self) -> None:
+        """Release what `start` took. The channels are closed by then, and a supervisor ends when its channel does."""
+
+
+class LocalLauncher:
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self, say: Callable[[str], None]) -> list[Connection]:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # In a session of its own: Jupyter sends the stop button's SIGINT to the kernel's whole process group.
+            self._process = subprocess.Popen(
+                python_command("nbddp._node.supervisor", theirs.fileno(), os.getpid()),
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        return [Connection(socket.gethostname(), LocalChannel(ours))]
+
+    def stop(self) -> None:
+        if self._process:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(4)
+            self._process.kill()
+            self._process.wait()
+        self._process = None

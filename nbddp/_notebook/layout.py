@@ -1,0 +1,100 @@
+"""Turns `-n`, `--devices` and `--backend` into the shape of a pool, or refuses them before anything is touched."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbddp._errors import NbddpError
+from nbddp._options import PoolOptions, checked_nprocs
+from nbddp._protocol.messages import Inventory
+
+_CPU_RANKS = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    #: The device of each of a node's ranks.
+    devices: tuple[str, ...]
+    backend: str
+    nodes: int = 1
+    #: The user chose the backend, so it carries over to another number of ranks.
+    chosen_backend: bool = field(default=False, compare=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.devices) * self.nodes
+
+    def device_of(self, rank: int) -> str:
+        return self.devices[rank % len(self.devices)]
+
+    def node_of(self, rank: int) -> int:
+        return rank // len(self.devices)
+
+
+def resolve(wanted: PoolOptions, running: Layout | None, nodes: Mapping[str, Inventory]) -> Layout:
+    """`nodes` gives each node's inventory by its name."""
+    fewest, inventory = min(nodes.items(), key=lambda item: item[1].gpus)
+    where = f" on {fewest}" if len(nodes) > 1 or fewest != inventory.hostname else ""
+    if wanted.devices is not None:
+        devices = _listed(wanted, inventory.gpus, where)
+    elif running and wanted.nprocs in (None, len(running.devices)):
+        devices = running.devices
+    elif (running and running.devices[0] == "cpu") or not any(node.gpus for node in nodes.values()):
+        devices = ("cpu",) * (wanted.nprocs or _CPU_RANKS)
+    elif (wanted.nprocs or 1) > inventory.gpus:
+        raise NbddpError(
+            f"{wanted.nprocs or 1} ranks need as many GPUs, and {inventory.gpus} can be seen{where}. Lower -n, let ranks "
+            "share a GPU with --devices 0,0, or use --devices cpu."
+        )
+    else:
+        devices = tuple(f"cuda:{index}" for index in range(wanted.nprocs or inventory.gpus))
+    own_gpus = devices[0] != "cpu" and len(set(devices)) == len(devices)
+    kept = running.backend if running and running.chosen_backend and wanted.devices is None else None
+    chosen = wanted.backend.lower() if wanted.backend else kept
+    same = running.backend if running and running.devices == devices else None
+    backend = chosen or same or ("nccl" if own_gpus and "nccl" in inventory.backends else "gloo")
+    for name, node in nodes.items() if wanted.backend else ():
+        _check_backend(backend, node, f" on {name}" if where else "")
+    if backend == "nccl" and not own_gpus:
+        raise NbddpError("NCCL needs a GPU of its own for each rank. Leave --backend out, and gloo is used.")
+    return Layout(devices, backend, len(nodes), chosen is not None)
+
+
+def _listed(wanted: PoolOptions, gpus: int, where: str) -> tuple[str, ...]:
+    text = str(wanted.devices).strip("[]() ").rstrip(",").lower()
+    if text == "cpu":
+        return ("cpu",) * (wanted.nprocs or _CPU_RANKS)
+    parts = [re.fullmatch(r"\s*'?(?:cuda:)?(\d+)'?\s*", part) for part in text.split(",")]
+    indices = [int(part[1]) for part in parts if part]
+    if len(indices) < len(parts):
+        raise NbddpError(f"--devices takes GPU numbers, such as 0,1, or the word cpu; not {wanted.devices!r}.")
+    if max(indices) >= gpus:
+        seen = f"only {gpus}, numbered from 0," if gpus else "no GPU"
+        raise NbddpError(
+            f"--devices names GPU {max(indices)}, but {seen} can be seen{where}. --devices cpu needs none."
+        )
+    if wanted.nprocs not in (None, checked_nprocs(len(indices))):
+        raise NbddpError(f"-n asks for {wanted.nprocs} ranks, but --devices lists {len(indices)}. Give one per rank.")
+    return tuple(f"cuda:{index}" for index in indices)
+
+
+def _check_backend(backend: str, node: Inventory, where: str) -> None:
+    for name in (part.rpartition(":")[2] for part in backend.split(",")):
+        installed = name == "smddp" and (where or importlib.util.find_spec("smdistributed"))
+        if name not in node.backends and not installed and plugin_for(name) is None:
+            known = ", ".join(name for name in node.backends if name != "fake")
+            raise NbddpError(f"This build of torch ({node.torch}){where} has no {name} backend. It has: {known}.")
+
+
+def plugin_for(backend: str) -> tuple[Any, ...] | None:
+    """The arguments with which the notebook registered a backend, for the ranks to do the same."""
+    backends = getattr(sys.modules.get("torch.distributed"), "Backend", None)
+    plugin = backends._plugins.get(backend.upper()) if backends else None
+    if backends is None or plugin is None:
+        return None
+    return plugin.creator_fn, plugin.extended_api, backends.backend_capability.get(backend)

@@ -1,0 +1,259 @@
+"""The ranks and their process group: starting them, and making them whole again after anything went wrong.
+
+It knows nothing of variables. Whoever does is told of each rank that is lost.
+"""
+
+from __future__ import annotations
+
+import os
+import random
+import re
+import sys
+import uuid
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import cloudpickle
+
+from nbddp._errors import NbddpError
+from nbddp._notebook import environment
+from nbddp._notebook.board import name_ranks
+from nbddp._notebook.layout import Layout, plugin_for
+from nbddp._notebook.nodes import Event, Node, Nodes, Overdue
+from nbddp._notebook.settings import Settings
+from nbddp._notebook.views.failures import how_it_ended
+from nbddp._protocol import messages as m
+
+#: NCCL between some pairs of GPUs hangs in its first collective unless peer-to-peer is off.
+_FIRST_NCCL_TRY = 45
+_REJOIN = 20
+
+
+class StartError(NbddpError):
+    pass
+
+
+class Pool:
+    def __init__(self, nodes: Nodes, settings: Settings) -> None:
+        self.nodes, self._settings = nodes, settings
+        self.layout: Layout | None = None
+        self.alive: set[int] = set()
+        self.pids: dict[int, int] = {}
+        self.on_rank_lost: list[Callable[[int], None]] = []
+        #: Every rank is in one working group.
+        self.joined = False
+        #: A cell is running, and will report any death itself.
+        self.busy = False
+        self._subgroups: dict[int, list[m.Group]] = {}
+        self._killed: set[int] = set()
+        self._last_exit: m.Exited | None = None
+        self._run_id = uuid.uuid4().hex
+        #: Equal on all ranks, so that they walk a set of strings in the same order.
+        self._own_variables = {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
+        self._started_with: tuple[dict[str, str], bool] | None = None
+        self._preloaded: set[str] = set()
+        nodes.listeners.append(self._keep_track)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.layout.size if self.layout else 0)
+
+    def node_of(self, rank: int) -> Node:
+        assert self.layout is not None
+        return self.nodes.all[self.layout.node_of(rank)]
+
+    def by_node(self, ranks: Iterable[int]) -> dict[Node, list[int]]:
+        found: dict[Node, list[int]] = {}
+        for rank in sorted(self.alive.intersection(ranks)):
+            found.setdefault(self.node_of(rank), []).append(rank)
+        return found
+
+    def tell(self, ranks: Iterable[int], message: m.Message, segments: Sequence[int] = ()) -> None:
+        body = m.encode(message)
+        for node, there in self.by_node(ranks).items():
+            node.link.send(m.ToRanks(there, body, list(segments)))
+
+    def signal(self, ranks: Iterable[int], how: str) -> None:
+        for node, there in self.by_node(ranks).items():
+            self._killed.update(there if how == "kill" else ())
+            node.link.send(m.Signal(there, how))  # type: ignore[arg-type]
+
+    def _wanted(self) -> tuple[dict[str, str], bool]:
+        fork = self._settings.start_method == "fork" or (
+            self._settings.start_method == "auto" and sys.platform == "linux"
+        )
+        return environment.read_at_start(), fork
+
+    @property
+    def outdated(self) -> list[str]:
+        """The variables that torch reads only once, and that the notebook has changed since."""
+        if self._started_with is None or self._started_with == (now := self._wanted()):
+            return []
+        return sorted({name for name, _ in now[0].items() ^ self._started_with[0].items()}) or ["start_method"]
+
+    def accept_environment(self) -> None:
+        """The ranks changed the variables themselves, so they are as the user wants them there."""
+        self._started_with = self._started_with and (environment.read_at_start(), self._started_with[1])
+
+    def warm_up(self) -> None:
+        """Have a fork server on its way for today's environment. It does not wait."""
+        if not self.nodes.healthy:
+            self.nodes.connect()
+        elif self._started_with == self._wanted():
+            return
+        self._configure()
+
+    def _configure(self) -> None:
+        self._started_with, self._preloaded = self._wanted(), set()
+        for node in self.nodes.all:
+            node.inventory = None
+            variables = dict(os.environ) if node.local else environment.for_other_machines(self._settings.env)
+            node.link.send(m.Configure(self._own_variables | variables, self._started_with[1], extend=not node.local))
+
+    def preload(self) -> None:
+        if self._settings.preload and (
+            modules := [n for n in environment.worth_preloading() if n not in self._preloaded]
+        ):
+            self._preloaded.update(modules)
+            for node in self.nodes.all:
+                node.link.send(m.Preload(modules, dict(os.environ) if node.local else {}))
+
+    def inventories(self) -> dict[str, m.Inventory]:
+        self.warm_up()
+        nodes = self.nodes
+        done = lambda: not nodes.healthy or all(node.inventory for node in nodes.all)  # noqa: E731
+        nodes.wait(done, self._settings.start_timeout, "Importing torch for the ranks")
+        for node in nodes.all:
+            if not node.alive or node.trouble:
+                raise StartError(f"The pool could not start on {node.name}: {node.trouble or 'its supervisor ended.'}")
+        return {node.name: node.inventory for node in nodes.all if node.inventory}
+
+    def ensure(self, layout: Layout) -> None:
+        """Afterwards every rank is alive and joined. If this raises, no rank is left half-started."""
+        if layout != self.layout:
+            self.stop_ranks()
+        if self.joined and len(self.alive) == layout.size:
+            return
+        try:
+            if self.alive:
+                try:
+                    self._start(layout, _REJOIN if layout.backend == "gloo" else self._settings.start_timeout)
+                    return
+                except (Overdue, StartError):
+                    self.nodes.say("the ranks could not form a group again, so all of them were replaced.")
+                    self.kill_ranks()
+            self._start_afresh(layout)
+        except KeyboardInterrupt:
+            self.kill_ranks()
+            raise
+        except NbddpError:
+            self.stop_ranks()
+            raise
+
+    def _start_afresh(self, layout: Layout) -> None:
+        may_retry = (
+            layout.backend == "nccl"
+            and layout.size > 1
+            and "NCCL_P2P_DISABLE" not in {*os.environ, *self._own_variables}
+        )
+        try:
+            self._start(layout, min(self._settings.start_timeout, _FIRST_NCCL_TRY if may_retry else float("inf")))
+        except (Overdue, StartError) as error:
+            if not may_retry:
+                raise StartError(f"{error} `%ddp doctor` may say why.") from None
+            self.nodes.say(f"{error} Trying once more with NCCL_P2P_DISABLE=1, which some pairs of GPUs need.")
+            self.kill_ranks()
+            self._own_variables["NCCL_P2P_DISABLE"] = "1"
+            self._configure()
+            try:
+                self._start_afresh(layout)
+            except BaseException:
+                del self._own_variables["NCCL_P2P_DISABLE"]
+                self._started_with = None
+                raise
+
+    def _start(self, layout: Layout, patience: float) -> None:
+        self.inventories()
+        self.layout = layout
+        if missing := set(self.ranks) - self.alive:
+            self.preload()
+            self.alive |= missing
+            self._last_exit = None
+            for node, ranks in self.by_node(missing).items():
+                node.link.send(m.Spawn([self._spec(rank, node, layout) for rank in ranks]))
+            self._gather(m.Ready, missing, self._settings.start_timeout, "Starting the ranks")
+        self.join(layout.size, patience)
+
+    def _spec(self, rank: int, node: Node, layout: Layout) -> m.RankSpec:
+        count = len(layout.devices)
+        threads = max((node.inventory.cores if node.inventory else 1) // count, 1)
+        place = (rank, rank % count, layout.size, count, node.index, layout.nodes)
+        return m.RankSpec(*place, layout.device_of(rank), threads, self._run_id, node.address)
+
+    def join(self, size: int, patience: float = _REJOIN) -> None:
+        """Form a new group of the first `size` ranks, through a new store."""
+        assert self.layout is not None
+        self.joined = False
+        self.tell([0], m.Listen())
+        listening = self._gather(m.Listening, [0], patience, "Opening the ranks' meeting point")[0]
+        assert isinstance(listening, m.Listening)
+        reported = [group for groups in self._subgroups.values() for group in groups]
+        groups = sorted({g for g in reported if reported.count(g) == len(g.members) and size == self.layout.size})
+        plugin = plugin_for(self.layout.backend)
+        order = m.Join(self.nodes.all[0].address, listening.port, self.layout.backend, size, groups)
+        order.plugin = cloudpickle.dumps(plugin) if plugin else b""
+        self.tell(range(size), order)
+        self._gather(m.Joined, range(size), patience, f"Forming the {self.layout.backend} group")
+        self.joined = size == self.layout.size
+
+    def _gather(self, kind: type[m.Message], ranks: Collection[int], seconds: float, what: str) -> dict[int, m.Message]:
+        answers: dict[int, m.Message] = {}
+        done = lambda: len(answers) == len(ranks) or len(self.alive) < len(self.ranks)  # noqa: E731
+        for event in self.nodes.until(done, seconds, what):
+            if isinstance(event.message, m.Joined) and (failure := event.message.failure):
+                text = re.sub(r"\s+", " ", failure.text)[:600]
+                raise StartError(f"{what} failed on {name_ranks(event.ranks)}: {failure.type_name}: {text}")
+            if isinstance(event.message, kind):
+                answers.update(dict.fromkeys(event.ranks, event.message))
+        if len(answers) < len(ranks):
+            exited = self._last_exit
+            how = f"rank {exited.rank} {how_it_ended(exited)}.\n{exited.last_output}" if exited else "a node was lost."
+            raise StartError(f"{what} failed: {how}".strip())
+        return answers
+
+    def kill_ranks(self) -> None:
+        self.signal(self.alive, "kill")
+        try:
+            self.nodes.wait(lambda: not self.alive, 4, "Ending the ranks", stoppable=False)
+        except Overdue:  # stuck in a driver, or not yet forked: leave them to their supervisor's end
+            self.nodes.close()
+
+    def stop_ranks(self) -> None:
+        self.kill_ranks()
+        self.layout, self._subgroups = None, {}
+
+    def _keep_track(self, event: Event) -> None:
+        match event.message:
+            case m.Ready(pid):
+                self.pids[event.ranks[0]] = pid
+            case m.Report() as report:
+                self.joined &= not report.broken
+                self._subgroups.update(dict.fromkeys(event.ranks, report.groups) if report.groups is not None else {})
+            case m.Exited() as exited:
+                if exited.rank not in self._killed:
+                    self._last_exit = self._last_exit or exited
+                    if self.joined and not self.busy:
+                        self.nodes.say(f"rank {exited.rank} {how_it_ended(exited)} between cells, and is replaced.")
+                self._lose([exited.rank])
+            case None if self.layout:
+                ranks = [rank for rank in self.alive if self.layout.node_of(rank) == event.node.index]
+                if event.node in self.nodes.all and not self.busy:
+                    self.nodes.say(f"the supervisor on {event.node.name} was lost with its ranks; they are replaced.")
+                self._lose(ranks)
+
+    def _lose(self, ranks: list[int]) -> None:
+        self.joined = False
+        self.alive.difference_update(ranks)
+        self._killed.difference_update(ranks)
+        for rank in ranks:
+            for tell in self.on_rank_lost:
+                tell(rank)

@@ -1,0 +1,38 @@
+"""The names that nbddp gives a cell, and when the notebook's own `rank` or `device` wins over the pool's."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection
+from typing import Any
+
+from nbddp._notebook.layout import Layout
+from nbddp._state.table import UNBOUND, Namespace
+
+
+def choose(namespace: Namespace) -> dict[str, str]:
+    """For each name that is not simply the pool's: "notebook" if it is sent as "@name", "text" for a GPU's name."""
+    how = {}
+    for name in ("rank", "device"):
+        value = namespace.variables.get(name, UNBOUND)
+        names_gpu = name == "device" and _is_device(value) and re.fullmatch(r"cuda(:\d+)?", str(value))
+        if names_gpu and isinstance(value, str):
+            how[name] = "text"
+        elif value is not UNBOUND and not names_gpu:
+            how[name] = "notebook"
+        namespace.set(f"@{name}", value if how.get(name) == "notebook" else UNBOUND)
+    return how
+
+
+def _is_device(value: Any) -> bool:
+    return isinstance(value, str) or (type(value).__module__, type(value).__name__) == ("torch", "device")
+
+
+def point_out(namespace: Namespace, read: Collection[object], layout: Layout, say: Callable[[str], None]) -> None:
+    for name, pools in (("rank", {str(rank) for rank in range(layout.size)}), ("device", set(layout.devices))):
+        value = namespace.get(f"@{name}")
+        if name in read and value is not UNBOUND and {str(value)} != pools:
+            say(
+                f"this cell reads the notebook's own `{name}` ({value!r:.40}), which is the same on every rank. "
+                f"For each rank's own, use nbddp.{name}(), or `del {name}` in a plain cell."
+            )

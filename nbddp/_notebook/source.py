@@ -1,0 +1,80 @@
+"""Turns the text of a `%%ddp` cell into Python whose lines keep their numbers, or refuses it before anything runs."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from nbddp._errors import NbddpError
+from nbddp._notebook.views import failures
+from nbddp._state import names
+
+_FIRST_LINE = "# %%ddp\n"
+_CELL_MAGIC = re.compile(r"\A((?:\s*(?:#.*)?\n)*)%%(\w+).*")
+_numbers: dict[str, int] = {}
+failures.cell_numbers.insert(0, _numbers)
+
+
+class SyntaxError(NbddpError):
+    """Named like the built-in, for which IPython would show nbddp's frames."""
+
+
+@dataclass
+class Source:
+    text: str
+    file: str
+    tree: ast.Module
+    names: names.Names
+    #: Its last expression is to be shown.
+    has_result: bool
+    timed: bool
+
+
+def read(shell: Any, cell: str) -> Source:
+    body = textwrap.dedent(cell.replace("\r\n", "\n"))
+    inner = _CELL_MAGIC.match(body)
+    if inner and inner[2] != "time":
+        raise NbddpError(f"%%{inner[2]} cannot run on the ranks. Put it above %%ddp, or in a plain cell.")
+    body = _CELL_MAGIC.sub(r"\1# %%time", body)
+    text = shell.transform_cell(_FIRST_LINE + body)
+    known = getattr(shell.compile, "_filename_map", {})
+    number = next(reversed(known.values()), shell.execution_count)
+    file = shell.compile.cache(text, number)
+    _numbers[file] = number
+    try:
+        tree = ast.parse(text, file)
+        compile(tree, file, "exec", shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (builtins.SyntaxError, ValueError) as error:
+        raise SyntaxError(_describe(error, text)) from None
+    for magic in magics_in(tree):
+        if magic != "time":
+            raise NbddpError(f"%{magic} cannot run on the ranks: only %time and !commands can. Put it in a plain cell.")
+    shows = bool(tree.body) and isinstance(tree.body[-1], ast.Expr)
+    rest = (
+        text.encode().splitlines()[(tree.body[-1].end_lineno or 1) - 1][tree.body[-1].end_col_offset :]
+        if shows
+        else b""
+    )
+    return Source(text, file, tree, names.of_cell(tree), shows and not rest.lstrip().startswith(b";"), bool(inner))
+
+
+def magics_in(tree: ast.AST) -> list[str]:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute))
+    return [
+        str(call.args[0].value)
+        for call in calls
+        if call.func.attr in ("run_line_magic", "run_cell_magic")
+        and call.args
+        and isinstance(call.args[0], ast.Constant)  # type: ignore[attr-defined]
+    ]
+
+
+def _describe(error: Exception, text: str) -> str:
+    if not isinstance(error, builtins.SyntaxError) or not error.lineno:
+        return str(error)
+    line = [*text.split("\n"), ""][min(error.lineno - 1, text.count("\n") + 1)]
+    return f"{error.msg}, on line {error.lineno} of the cell\n    {line}\n    {' ' * ((error.offset or 1) - 1)}^"

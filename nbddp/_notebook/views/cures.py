@@ -1,0 +1,69 @@
+"""The well-known errors of distributed training, each with its cure in a sentence."""
+
+from __future__ import annotations
+
+import re
+
+from nbddp._protocol.messages import Wait
+
+_CURES = {
+    r"Expected to have finished reduction": (
+        "Some parameters got no gradient in the step before{names}. Use them in the loss, freeze them, or wrap with "
+        "find_unused_parameters=True."
+    ),
+    r"marked as ready twice|mark a variable ready only once": (
+        "A parameter got its gradient twice in one step. Use it only inside forward(), and checkpoint with "
+        "use_reentrant=False; or wrap with static_graph=True."
+    ),
+    r"CUDA out of memory|CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED": (
+        "The GPU is full. Lower the batch size, `del` the tensors that you no longer need, and keep the notebook's "
+        "own copy of the model on the CPU."
+    ),
+    r"insufficient shared memory|/dev/shm|shared memory\(shm\)|unable to (write to|allocate shared|mmap).*</?torch_|Bus error": (
+        "/dev/shm is probably full: loader workers and NCCL pass data through it. Lower num_workers, or make it larger "
+        "(docker run --shm-size=8g)."
+    ),
+    r"(?s)cuda:(\d+).*cuda:(?!\1\b)\d+|Duplicate GPU detected": (
+        "A tensor is on another rank's GPU. Use `device`, which is this rank's own, in place of \"cuda:0\" or .cuda(0)."
+    ),
+    r"No backend type associated with device type cpu|Tensors must be CUDA and dense": (
+        "NCCL carries only GPU tensors. Move this one with .to(device), or use nbddp.gather or nbddp.mean, which take "
+        "CPU values."
+    ),
+    r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match": (
+        "The ranks gave one collective tensors of different sizes, or made different collectives: a mismatch. "
+        "%%ddp --strict names the call."
+    ),
+}
+
+
+def for_error(text: str, names: str = "") -> str:
+    cure = next((cure for pattern, cure in _CURES.items() if re.search(pattern, text)), "")
+    return cure.replace("{names}", f": {names}" if names else "") if cure else names
+
+
+def for_deadlock(cause: str, waits: list[Wait]) -> str:
+    purposes = {wait.detail for wait in waits}
+    if cause == "left out":
+        return "With --on, the other ranks do not run the cell. Leave collectives and DDP wrappers out of it."
+    if "forward" in purposes and "gradients" not in purposes:
+        return (
+            "A DDP model's forward pass talks to every rank. To evaluate on one rank, call its .module, or wrap it with "
+            "nbddp.prepare. In training, give every rank the same number of batches."
+        )
+    if "gradients" in purposes:
+        return (
+            "The ranks probably have uneven numbers of batches, or only some call backward(). Split the loader with "
+            "nbddp.prepare, or train inside `with net.join():`."
+        )
+    if all(wait.operation in ("send", "recv") for wait in waits):
+        return (
+            "Each recv needs a send from that peer with the same tag. Let one side send first, or use isend and irecv."
+        )
+    if any(wait.operation == "new_group" for wait in waits):
+        return "Every rank must call new_group, in the same order, even the ranks that are not members."
+    if cause == "ended":
+        return "Every rank of the group must make this call. Move it out of `if rank == ...`, and give loops equal lengths."
+    return (
+        "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
+    )

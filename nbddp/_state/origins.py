@@ -1,0 +1,44 @@
+"""Where code comes from: a library, the user's own module, or the notebook; and whether a name leads to an object."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from typing import Any
+
+_NBDDP = os.path.dirname(os.path.dirname(__file__))
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    folders = [*(paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")), *site.getsitepackages()]
+    return tuple({os.path.join(form(folder), "") for folder in (*folders, _NBDDP) for form in (str, os.path.realpath)})
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library_file(path: str) -> bool:
+    if path.startswith(("<frozen ", "<string>", "<decorator-gen", "<eval_with_key", "<__array_function__")):
+        return True
+    return path.startswith(_library_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_library(module_name: str) -> bool:
+    if module_name == "__main__":
+        return False
+    path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
+    return not isinstance(path, str) or is_library_file(path)
+
+
+def is_importable(obj: Any, qualname: str | None = None) -> bool:
+    """Whether another process would find this very function or class by importing its module."""
+    module = getattr(obj, "__module__", None)
+    found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
+    if found is None:
+        return False
+    for part in (qualname or obj.__qualname__).split("."):
+        found = getattr(found, part, None)
+    return found is obj

@@ -1,0 +1,109 @@
+"""One process's half of the shared state: its namespace, and the objects that the other side knows by key.
+
+The table holds its objects strongly. A cell may change an object and then drop it, while the notebook still has an
+alias that must see the change.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nbddp._protocol.records import Key, Record
+
+#: Each rank has its own, and they never travel under these names.
+PROVIDED = ("rank", "local_rank", "world_size", "device")
+#: The value of a name that is not bound.
+UNBOUND: Any = object()
+
+
+class Namespace:
+    """The notebook's variables, nbddp's own ("@result") and attributes assigned to modules ("config:LR")."""
+
+    def __init__(self, variables: dict[str, Any], hidden: Mapping[str, Any] | None = None) -> None:
+        self.variables = variables
+        self.hidden = hidden if hidden is not None else {}
+        self._own: dict[str, Any] = {}
+
+    def get(self, name: str) -> Any:
+        home, short = self._home(name, load=False)
+        value = home.get(short, UNBOUND)
+        if name in PROVIDED or (name.startswith("__") and name.endswith("__") and len(name) > 4):
+            return UNBOUND
+        if name in ("get_ipython", "exit", "quit", "open") and self.hidden.get(name) is value:
+            return UNBOUND  # every process has its own
+        return value
+
+    def set(self, name: str, value: Any) -> None:
+        home, short = self._home(name, load=value is not UNBOUND)
+        if value is not UNBOUND:
+            home[short] = value
+        elif self.get(name) is not UNBOUND:
+            del home[short]
+
+    def user_names(self) -> list[str]:
+        hidden = self.hidden
+        return [
+            name
+            for name, value in list(self.variables.items())
+            if isinstance(name, str) and name.isidentifier() and hidden.get(name, UNBOUND) is not value
+        ]
+
+    def _home(self, name: str, load: bool) -> tuple[dict[str, Any], str]:
+        if name.startswith("@"):
+            return self._own, name
+        module, colon, attribute = name.partition(":")
+        if not colon:
+            return self.variables, name
+        if load or module in sys.modules:
+            return vars(importlib.import_module(module)), attribute
+        return {}, attribute
+
+
+@dataclass(slots=True)
+class Entry:
+    obj: Any
+    #: How this process encoded the object when the two sides last agreed on it. None if it has not been sent.
+    record: Record | None
+    #: The object was made here while patching another (a copy by `__setstate__`), so the other side lacks its key.
+    private: bool = False
+
+
+class Table:
+    def __init__(self, namespace: Namespace, *, in_notebook: bool) -> None:
+        self.namespace = namespace
+        self.in_notebook = in_notebook
+        self.entries: dict[Key, Entry] = {}
+        self.keys: dict[int, int] = {}  # by id(obj)
+
+    def put(self, key: Key, entry: Entry) -> None:
+        old = self.entries.get(key)
+        self.entries[key] = entry
+        if isinstance(key, int):
+            if old:
+                self.keys.pop(id(old.obj), None)
+            self.keys[id(entry.obj)] = key
+
+    def drop(self, keys: Iterable[Key]) -> None:
+        """Forget these keys, and the private objects under them."""
+        pending = list(keys)
+        while pending:
+            key = pending.pop()
+            if entry := self.entries.pop(key, None):
+                if isinstance(key, int):
+                    self.keys.pop(id(entry.obj), None)
+                pending += self.private_among(entry.record.refs if entry.record else ())
+
+    def private_among(self, keys: Iterable[Key]) -> list[Key]:
+        return [key for key in keys if (entry := self.entries.get(key)) and entry.private]
+
+    def rename(self, keys: Mapping[Any, Any]) -> None:
+        moved = {keys[key]: self.entries.pop(key) for key in keys if key in self.entries}
+        for key, entry in moved.items():
+            self.put(key, entry)
+        for entry in self.entries.values():
+            if entry.record and not keys.keys().isdisjoint(entry.record.refs):
+                entry.record = entry.record.renamed(keys)

@@ -1,0 +1,123 @@
+"""Values: objects with no identity worth keeping, which are pickled inside whatever holds them."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import fractions
+import importlib
+import logging
+import marshal
+import pathlib
+import re
+import sys
+import types
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from nbddp._state.kinds import objects
+from nbddp._state.kinds.base import in_order
+
+Reducer = Callable[[Any], Any]
+
+_IMMUTABLE = (
+    *(int, float, complex, str, bytes, tuple, frozenset, range, slice, type(...), type(NotImplemented)),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, decimal.Decimal, fractions.Fraction),
+    *(pathlib.PurePath, re.Pattern, uuid.UUID, logging.Logger, types.GenericAlias, types.UnionType),
+    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType),
+    *(types.MemberDescriptorType, types.ClassMethodDescriptorType),
+)
+_BY_CLOUDPICKLE = {
+    cls: reducer
+    for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
+    if cls in (classmethod, staticmethod, property, types.GetSetDescriptorType, types.MappingProxyType, memoryview)
+    or cls.__name__.endswith(("dict_keys", "dict_values", "dict_items"))
+}
+_BUILTIN_TYPES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
+
+
+def reducer_for(cls: Any) -> Reducer | None:
+    """How to pickle the instances of a class, if they are values."""
+    module = str(cls.__module__)
+    if issubclass(cls, types.ModuleType):
+        return _reduce_module
+    if cls in _OURS or cls in _BY_CLOUDPICKLE:
+        return _OURS.get(cls) or _BY_CLOUDPICKLE[cls]  # type: ignore[no-any-return]
+    if module == "torch" and cls.__name__ == "device":
+        from nbddp._state.devices import reduce_device
+
+        return reduce_device
+    if module == "torch" and cls.__name__ in ("dtype", "layout", "memory_format", "qscheme"):
+        return lambda value: (_attribute, ("torch", str(value).removeprefix("torch.")))
+    if module.startswith("numpy") and (numpy := sys.modules["numpy"]):
+        from nbddp._state.kinds.arrays import reduce_dtype
+
+        if issubclass(cls, numpy.dtype):
+            return reduce_dtype
+        if issubclass(cls, numpy.generic | numpy.ufunc):
+            return objects.reduce
+    if module in ("typing", "typing_extensions") and cls.__name__ not in ("TypeVar", "ParamSpec", "NewType"):
+        return objects.reduce
+    if module.startswith("pandas._libs.tslibs") or (issubclass(cls, _IMMUTABLE) and not cls.__dictoffset__):
+        return objects.reduce
+    return (
+        objects.reduce if issubclass(cls, _IMMUTABLE) and module.partition(".")[0] in sys.stdlib_module_names else None
+    )
+
+
+def global_reference(obj: Any) -> tuple[Any, ...] | None:
+    """For the objects that every process has its own of: standard streams, and the sentinels of libraries."""
+    for name in ("stdout", "stderr", "stdin", "__stdout__", "__stderr__"):
+        if obj is getattr(sys, name):
+            return _attribute, ("sys", name)
+    cls = type(obj)
+    if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
+        return _attribute, ("types", _BUILTIN_TYPES[obj])
+    if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or "TYPE" in cls.__name__.upper():
+        for name, value in vars(sys.modules.get(cls.__module__, sys)).items():
+            if value is obj and cls.__module__ != "__main__":
+                return _attribute, (cls.__module__, name)
+    return None
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _reduce_module(module: Any) -> tuple[Any, ...]:
+    name = module.__name__
+    if sys.modules.get(name) is not module:
+        name = next((key for key, value in list(sys.modules.items()) if value is module), None)
+    if name is None:
+        raise TypeError(f"the module {module.__name__} was not imported by name")
+    return importlib.import_module, (name,)
+
+
+def _reduce_method(method: Any) -> tuple[Any, ...]:
+    owner, function = method.__self__, method.__func__
+    name = getattr(function, "__name__", "")
+    own = getattr(owner, "__dict__", {})
+    # By name, a wrapper's method becomes the plain module's in the notebook.
+    if name not in own and getattr(type(owner), name, None) is function and hasattr(owner, "_modules"):
+        return _method_by_name, (owner, name)
+    return types.MethodType, (function, owner)
+
+
+def _method_by_name(owner: Any, name: str) -> Any:
+    return types.MethodType(getattr(type(owner), name), owner)
+
+
+def _weak(target: Any) -> Any:
+    return weakref.ref(target if target is not None else set())
+
+
+_OURS: dict[type, Reducer] = {
+    types.MethodType: _reduce_method,
+    types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code, 2),)),
+    weakref.ref: lambda reference: (_weak, (reference(),)),
+    frozenset: lambda members: (frozenset, (in_order(members),)),
+}

@@ -1,0 +1,128 @@
+"""Runs a cell's source in the rank's namespace, as IPython would."""
+
+from __future__ import annotations
+
+import ast
+import asyncio
+import contextlib
+import functools
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+from nbddp import _host
+from nbddp._protocol import messages as m
+from nbddp._training import metrics
+
+
+def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[[list[str]], None]) -> Any:
+    """Returns the value of the last expression. `after_unbinding` is told which names a statement has let go of."""
+    tree = ast.parse(order.source, order.file)
+    flags = order.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
+    with _timed() if order.timed else contextlib.nullcontext():
+        for statements, names in _stretches(tree.body):
+            if isinstance(statements[0], ast.Expr) and isinstance(statements[0].value, ast.Constant):
+                statements.insert(0, ast.copy_location(ast.Pass(), statements[0]))  # it is not a docstring
+            _evaluate(compile(ast.Module(statements, []), order.file, "exec", flags, dont_inherit=True), namespace)
+            after_unbinding(names)
+        if isinstance(last, ast.Expr):
+            return _evaluate(
+                compile(ast.Expression(last.value), order.file, "eval", flags, dont_inherit=True), namespace
+            )
+    return None
+
+
+def _stretches(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], list[str]]]:
+    """Runs of statements, cut where GPU memory may have become free. On the CPU only `del` is worth a cut."""
+    cuts = (ast.Delete, ast.Assign) if _host.current.device != "cpu" else (ast.Delete,)
+    if any(isinstance(node, ast.Name | ast.Attribute) and _may_debug(node) for s in body for node in ast.walk(s)):
+        cuts = ()  # type: ignore[assignment]  # stepping would stop at each seam
+    stretch: list[ast.stmt] = []
+    for statement in body:
+        stretch.append(statement)
+        if isinstance(statement, cuts):
+            targets = statement.targets  # type: ignore[attr-defined,unused-ignore]
+            yield stretch, [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
+            stretch = []
+    if stretch:
+        yield stretch, []
+
+
+def _may_debug(node: ast.Name | ast.Attribute) -> bool:
+    return (node.id if isinstance(node, ast.Name) else node.attr) in ("breakpoint", "set_trace")
+
+
+def _evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:
+    value = eval(code, namespace)
+    return run_coroutine(value) if code.co_flags & inspect.CO_COROUTINE else value
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One loop for the rank's life, so that a task made in one cell can be awaited in the next."""
+    return asyncio.new_event_loop()
+
+
+def run_coroutine(coroutine: Any) -> Any:
+    task = _loop().create_task(coroutine)
+    try:
+        return _loop().run_until_complete(task)
+    finally:
+        task.cancel()
+
+
+@contextlib.contextmanager
+def _timed() -> Iterator[None]:
+    start, wall = os.times(), time.perf_counter()
+    yield
+    user, system = os.times().user - start.user, os.times().system - start.system
+    print(f"CPU times: user {user:.3g} s, sys: {system:.3g} s, total: {user + system:.3g} s")
+    print(f"Wall time: {time.perf_counter() - wall:.3g} s")
+
+
+@contextlib.contextmanager
+def measured() -> Iterator[None]:
+    """For `--compare`: count the samples that models train on, keep each loss, and time the cell."""
+    samples, depth = 0, 0
+    backward = torch.Tensor.backward
+
+    def enter(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
+        nonlocal samples, depth
+        depth += 1
+        inputs = [
+            value for value in (*args, *(kwargs or {}).values()) if isinstance(value, torch.Tensor) and value.ndim
+        ]
+        if (
+            depth == 1
+            and inputs
+            and torch.is_grad_enabled()
+            and not inputs[0].grad_fn
+            and any(True for _ in module.parameters())
+        ):
+            samples += len(inputs[0])
+
+    def leave(*_: Any) -> None:
+        nonlocal depth
+        depth -= 1
+
+    def backward_and_log(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if loss.numel() == 1:
+            metrics.log(**{"@loss": loss})
+        return backward(loss, *args, **kwargs)
+
+    hooks = torch.nn.modules.module
+    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
+        torch.Tensor.backward = backward_and_log  # type: ignore[method-assign,assignment]
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            torch.Tensor.backward = backward  # type: ignore[method-assign]
+    _host.current.compare("@seconds", str(time.perf_counter() - start))
+    _host.current.compare("@samples", str(samples))

@@ -1,0 +1,220 @@
+"""A rank's process groups: making them, breaking them to free a blocked rank, and making them again.
+
+The pool owns the default group. A cell's own `init_process_group` and `destroy_process_group` leave it as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import pickle
+import socket
+from datetime import timedelta
+from typing import Any
+from unittest import mock
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from nbddp import _backends, _host
+from nbddp._errors import NbddpError
+from nbddp._protocol import messages as m
+from nbddp._state.kinds import wrappers
+from nbddp._state.relink import relink
+from nbddp._state.table import Entry, Table
+from nbddp._worker import accelerator, recorder
+
+#: A timeout breaks a group for good, and a rank may sit at a breakpoint for days. nbddp keeps its own deadlines.
+_FOREVER = timedelta(days=365)
+_UNUSED_TAG = 0x6E62
+_init, _destroy = c10d.init_process_group, c10d.destroy_process_group
+
+
+class Groups:
+    def __init__(self, spec: m.RankSpec) -> None:
+        self._spec = spec
+        self._server: Any = None
+        self._address = ("", 0)
+        self._backend = ""
+        self._world_size = spec.world_size
+        #: The groups of the last generation by name, which the user's objects may still hold.
+        self._former: dict[str, Any] = {}
+        self._reported: list[m.Group] = []
+        self.broken = False
+        self.suspect = False
+        for module in (dist, c10d):
+            module.init_process_group = functools.wraps(_init)(lambda *a, **k: self._init_again(*a, **k))
+            module.destroy_process_group = _destroy_subgroup
+        c10d._get_default_timeout = lambda backend: _FOREVER
+        if spec.nodes == 1:
+            loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+                os.environ.setdefault(name, loopback)
+        elif interface := _interface_of(spec.address):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+    def listen(self) -> int:
+        """TCPStore would listen on every interface, so it is given a socket that is already bound."""
+        listener = socket.create_server((self._spec.address, 0), backlog=1024)
+        port: int = listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            self._spec.address, port, None, True, _FOREVER, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return port
+
+    def join(self, order: m.Join, table: Table) -> None:
+        if self._backend:
+            self.abort()
+            if dist.is_initialized():
+                _destroy()
+        self._backend, self._world_size, self._address = order.backend, order.world_size, (order.address, order.port)
+        self.broken = self.suspect = False
+        self.export()
+        _backends.load(order.backend)
+        if order.plugin and order.backend not in dist.Backend.backend_list:
+            dist.Backend.register_backend(order.backend, *pickle.loads(order.plugin))
+        store = dist.TCPStore(order.address, order.port, None, False, _FOREVER, wait_for_workers=False)
+        options = accelerator.group_options(order.backend)
+        _init(
+            order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=_FOREVER, **options
+        )
+        self._test()
+        for group in order.groups:  # under their old names, which device meshes look them up by
+            with mock.patch.object(c10d, "_process_group_name", return_value=group.name):
+                dist.new_group(list(group.members), backend=group.backend)
+        c10d._world.group_count = 1 + max((int(g.name) for g in order.groups if g.name.isdigit()), default=0)
+        self._reported = self._subgroups()
+        if order.world_size == self._spec.world_size:
+            self._replace_former(table)
+        for wrapper in wrappers.live_wrappers():
+            with contextlib.suppress(RuntimeError):  # its subgroup is gone; using it will say so
+                wrappers.rewrap(wrapper)
+
+    def _test(self) -> None:
+        """A first collective, so that a pool that cannot communicate fails now and not in the user's code."""
+        ones = torch.ones(1, dtype=torch.float32, device=_host.current.device)
+        dist.all_reduce(ones)
+        if ones.item() != self._world_size:
+            raise RuntimeError(f"a test all-reduce over {self._world_size} ranks gave {ones.item()}")
+
+    def _replace_former(self, table: Table) -> None:
+        swaps = [(self._former[name], group) for group, name in c10d._world.pg_names.items() if name in self._former]
+        self._former = {}
+        for old, new in swaps:
+            if key := table.keys.get(id(old)):
+                table.put(key, Entry(new, table.entries[key].record))
+        relink(swaps, table)
+
+    def export(self) -> None:
+        """Set torchrun's variables, which a cell may have overwritten."""
+        spec, alone = self._spec, self._world_size == 1
+        local_size = 1 if alone else spec.local_world_size
+        os.environ.update(
+            RANK=str(spec.rank),
+            ROLE_RANK=str(spec.rank),
+            LOCAL_RANK=str(spec.local_rank),
+            GROUP_RANK=str(spec.node),
+            ROLE_NAME="default",
+            WORLD_SIZE=str(self._world_size),
+            ROLE_WORLD_SIZE=str(self._world_size),
+            LOCAL_WORLD_SIZE=str(local_size),
+            GROUP_WORLD_SIZE=str(1 if alone else spec.nodes),
+            MASTER_ADDR=self._address[0],
+            MASTER_PORT=str(self._address[1]),
+            TORCHELASTIC_RUN_ID=spec.run_id,
+            TORCHELASTIC_RESTART_COUNT="0",
+            TORCHELASTIC_MAX_RESTARTS="0",
+            TORCHELASTIC_USE_AGENT_STORE="True",
+        )
+
+    def abort(self) -> None:
+        """Make every blocked collective on this rank raise. Safe on a side thread, and to repeat."""
+        if self.broken or not dist.is_initialized():
+            return
+        self.broken = True
+        groups = dict(c10d._world.pg_names)
+        self._former = {name: group for group, name in groups.items()} | self._former
+        backends = {group: str(dist.get_backend(group)) for group in groups}
+        uses_nccl = any("nccl" in backend for backend in backends.values())
+        self.suspect = uses_nccl and recorder.may_have_pending()
+        for group, backend in backends.items():
+            if "gloo" in backend:
+                _close_gloo(group)
+        _close_store_connections(self._address)
+        if uses_nccl:
+            accelerator.abort_nccl()
+
+    def counts(self) -> dict[str, int]:
+        """How much each group has been used. Ranks that stopped in step with each other have the same counts."""
+        counts = {"groups made": c10d._world.group_count}
+        for group, name in list(c10d._world.pg_names.items()):
+            try:
+                counts[name] = group._get_sequence_number_for_group()
+            except RuntimeError:  # this backend keeps none, so the ranks must not be taken to agree
+                counts[name] = -self._spec.rank
+        return counts
+
+    def _subgroups(self) -> list[m.Group]:
+        return sorted(
+            m.Group(name, tuple(c10d._world.pg_group_ranks[group]), str(dist.get_backend(group)))
+            for group, name in c10d._world.pg_names.items()
+            if group is not dist.group.WORLD and group in c10d._world.pg_group_ranks
+        )
+
+    def changed_subgroups(self) -> list[m.Group] | None:
+        if not dist.is_initialized() or (groups := self._subgroups()) == self._reported:
+            return None
+        self._reported = groups
+        return groups
+
+    def _init_again(self, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(_init).bind(*args, **kwargs).arguments
+        for name, actual in (("world_size", self._world_size), ("rank", self._spec.rank)):
+            if given.get(name) not in (None, -1, actual):
+                raise NbddpError(
+                    f"init_process_group was given {name}={given[name]}, but here it is {actual}. The pool's group is "
+                    "already made: use `rank` and `world_size`, and choose the size with `%%ddp -n`."
+                )
+        wanted = str(given.get("backend") or self._backend).lower()
+        if self._backend not in wanted:
+            _host.current.notice(
+                f"init_process_group asked for {wanted}, but the pool's group uses {self._backend}, and is used "
+                "instead. Choose with `%%ddp --backend`."
+            )
+
+
+@functools.wraps(_destroy)
+def _destroy_subgroup(group: Any = None) -> None:
+    if group is not None and group is not dist.group.WORLD:
+        _destroy(group)
+
+
+def _close_gloo(group: Any) -> None:
+    """gloo's `abort` frees nothing, but a receive that times out closes the group's connections."""
+    for peer in range(group.size()):
+        if peer != group.rank():
+            with contextlib.suppress(RuntimeError):
+                receive = recorder.plain_recv(group, [torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
+                receive.wait(timedelta(milliseconds=1))
+
+
+def _close_store_connections(address: tuple[str, int]) -> None:
+    """A rank that waits for others to make a group is blocked on the store, not in a collective."""
+    for name in os.listdir("/dev/fd"):
+        with contextlib.suppress(OSError):
+            connection = socket.socket(fileno=int(name))
+            try:
+                peer = connection.getpeername()
+                if connection.family != socket.AF_UNIX and peer[1] == address[1] and peer[0].endswith(address[0]):
+                    connection.shutdown(socket.SHUT_RDWR)
+            finally:
+                connection.detach()
+
+
+def _interface_of(address: str) -> str | None:
+    found = (name for name, addresses in psutil.net_if_addrs().items() if any(a.address == address for a in addresses))
+    return next(found, None)

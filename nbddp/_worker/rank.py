@@ -1,0 +1,303 @@
+"""A rank's life. Its main thread takes one order at a time; the channel's thread serves what cannot wait for that.
+
+Every `Run` is answered by exactly one `Report`, unless the process dies.
+"""
+
+from __future__ import annotations
+
+import bdb
+import contextlib
+import ctypes
+import functools
+import inspect
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from types import TracebackType
+from typing import Any
+
+import torch
+
+import nbddp
+from nbddp._protocol import messages as m
+from nbddp._protocol.channel import Channel, File, Link
+from nbddp._state import ambient
+from nbddp._state.kinds import wrappers
+from nbddp._state.patch import PatchError
+from nbddp._state.table import PROVIDED, UNBOUND, Namespace
+from nbddp._training import guards
+from nbddp._worker import accelerator, bars, execute, frameworks, gate, shell, tracebacks, variables
+from nbddp._worker.console import Console, flush_streams
+from nbddp._worker.debugger import Debugger, Quit
+from nbddp._worker.group import Groups
+from nbddp._worker.heartbeat import Heartbeat
+from nbddp._worker.imports import Reloader
+from nbddp._worker.interrupts import Interrupts
+from nbddp._worker.randomness import Randomness
+
+_IDLE_AFTER = 0.2
+_EPOCHS = 1 << 16  # per cell; the kernel's own come from the upper half
+
+
+@functools.cache
+def load() -> Any:
+    """What can be done once, before the fork."""
+    for name in nbddp.__all__:
+        if name not in ("launch", "per_rank"):
+            getattr(nbddp, name)
+    wrappers.watch_ddp()
+    gate.watch_exchanges()
+    variables.find_notebook_classes()
+    bars.install()
+    return shell.create()
+
+
+class Rank:
+    def __init__(self, spec: m.RankSpec, channel: Channel, faults: int) -> None:
+        self._spec, self._shell = spec, load()
+        self._orders: queue.SimpleQueue[tuple[m.Message, list[File]]] = queue.SimpleQueue()
+        self._supplies: queue.SimpleQueue[tuple[m.Supply, list[File]]] = queue.SimpleQueue()
+        self._interrupts = Interrupts(faults)
+        self._interrupts.otherwise = self._interrupt_pickling
+        self._console = Console(spec.device, lambda message: self._link.send(message))
+        self._console.install()
+        self._shell.display_pub.send = self._console.display
+        self._variables = variables.Variables(Namespace(self._shell.user_ns, self._shell.user_ns_hidden))
+        self._shell.user_ns["__getattr__"] = self._missing_class
+        self._groups = Groups(spec)
+        self._debugger = Debugger(self._console, spec.rank, self._need)
+        self._debugger.install()
+        self._randomness, self._reloader = Randomness(spec.rank), Reloader()
+        self._heartbeat = Heartbeat(spec.rank, self._console)
+        self._hooks = contextlib.ExitStack()
+        self._pause: gate.Pause | None = None
+        self._steering = threading.Lock()  # a cell does not end in the middle of a pause or an abort
+        self._traceback: TracebackType | None = None
+        self._ambient: dict[str, bytes] | None = None
+        self._link = Link(channel, self._on_message)
+
+    def serve(self) -> None:
+        self._groups.export()
+        gpu_id = accelerator.claim(self._spec.device)
+        guards.install()
+        frameworks.install()
+        self._link.send(m.Ready(os.getpid(), gpu_id))
+        while True:
+            try:
+                self._obey(*self._orders.get(timeout=_IDLE_AFTER))
+            except queue.Empty:
+                self._variables.tidy()
+                self._obey(*self._orders.get())
+
+    def _on_message(self, message: m.Message | None, files: list[File]) -> None:
+        with self._steering:
+            self._steer(message, files)
+
+    def _steer(self, message: m.Message | None, files: list[File]) -> None:
+        match message:
+            case None:
+                os.killpg(os.getpid(), signal.SIGKILL)
+            case m.Shown():
+                self._console.shown.release()
+            case m.Answer():
+                self._console.answers.put(message)
+            case m.Supply():
+                self._supplies.put((message, files))
+            case m.Passable() if message.owner != self._spec.rank:
+                self._debugger.passable.add(message.place)
+            case m.Hold() if message.cell == self._console.cell and self._console.state == "running":
+                if self._pause is None:
+                    self._pause = self._hooks.enter_context(gate.before_collectives(gate.Pause()))
+                self._link.send(m.Held(message.cell, self._pause.paused, self._groups.counts()))
+            case m.Release():
+                self._interrupts.stopped = 0 if message.action == "go" else message.cell
+                if self._pause:
+                    self._pause.release(message.action)
+            case m.Abort():
+                self._groups.abort()
+            case m.Run():
+                self._debugger.passable = set()
+                self._orders.put((message, files))
+            case _:
+                self._orders.put((message, files))
+
+    def _obey(self, order: m.Message, files: list[File]) -> None:
+        match order:
+            case m.Run():
+                self._run(order, files)
+            case m.Listen():
+                self._link.send(m.Listening(self._groups.listen()))
+            case m.Join():
+                try:
+                    self._groups.join(order, self._variables.table)
+                    self._link.send(m.Joined())
+                except Exception as error:
+                    self._link.send(m.Joined(tracebacks.failure_of(error)))
+            case m.Fetch():
+                self._link.send(*self._variables.fetch(order))
+            case m.Forget():
+                self._variables.forget(order.keys)
+            case m.Rename():
+                self._variables.table.rename(order.keys)
+
+    def _run(self, order: m.Run, files: list[File]) -> None:
+        console = self._console
+        console.begin(order.cell)
+        console.state, console.guards = "receiving", frozenset(order.guards)
+        self._heartbeat.begin()
+        if order.mode != "debug":
+            self._variables.untidy |= self._traceback is not None
+            self._traceback = None
+        received, failed = False, True
+        try:
+            try:
+                self._receive(order, files)
+                received, console.state = True, "running"
+                self._execute(order)
+                failed = False
+            finally:
+                self._interrupts.forbid()
+        except BaseException as error:
+            self._interrupts.forbid()
+            if not console.connected:
+                os._exit(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
+            self._fail(order, error)
+        if not console.connected:  # the cell forked, and the child ran on to its end
+            os._exit(0)
+        self._report(order, received, failed)
+
+    def _receive(self, order: m.Run, files: list[File]) -> None:
+        self._groups.export()
+        ambient.apply(order.ambient)
+        self._reloader.reload(json.loads(order.ambient.get("reloaded", b"[]")), "autoreload" in order.ambient)
+        self._ambient = None
+        self._interrupts.allow(order.cell)
+        patch = self._variables.receive(order.changes, files, order.cell * _EPOCHS)
+        self._interrupts.forbid()
+        self._variables.finish(patch)
+        files.clear()
+        self._provide(order.provided)
+        self._variables.begin()
+        if order.changes:  # unpickling may have drawn random numbers
+            ambient.apply({name: value for name, value in order.ambient.items() if name in ambient.STREAMS})
+        self._randomness.begin(order.ambient)
+        self._ambient = ambient.snapshot()
+
+    def _provide(self, provided: dict[str, str]) -> None:
+        spec, namespace = self._spec, self._variables.namespace
+        own = (spec.rank, spec.local_rank, int(os.environ["WORLD_SIZE"]), torch.device(spec.device))
+        namespace.variables.update(zip(PROVIDED, own, strict=True))
+        for name, how in provided.items():
+            namespace.variables[name] = spec.device if how == "text" else namespace.get(f"@{name}")
+
+    def _execute(self, order: m.Run) -> None:
+        namespace = self._variables.namespace
+        if order.file:
+            variables.remember_source(order.file, order.source)
+        if order.strict:
+            self._hooks.enter_context(gate.before_collectives(gate.Strict(order.cell)))
+        if order.threads:
+            self._hooks.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(order.threads)
+        guards.begin_cell()
+        frameworks.begin_cell()
+        self._interrupts.allow(order.cell)
+        with execute.measured() if order.measure else contextlib.nullcontext():
+            if order.mode == "cell":
+                value = execute.run_cell(order, namespace.variables, self._release)
+            elif order.mode == "call":
+                function, args, kwargs = namespace.get("@call")
+                value = function(*args, **kwargs)
+                value = execute.run_coroutine(value) if inspect.iscoroutine(value) else value
+            else:
+                value = self._debugger.post_mortem(self._traceback) if self._traceback else None
+            accelerator.synchronize()
+        self._debugger.reset()
+        if order.mode == "call" or (value is not None and "@result" in order.roots):
+            namespace.set("@result", value)
+        if order.mode == "cell" and namespace.get("@result") is not UNBOUND:
+            data, metadata = self._shell.display_formatter.format(value)
+            if data:
+                self._console.display("result", shell.plain(data), shell.plain(metadata))
+        self._shell.events.trigger("post_execute")  # shows the figures that are still open
+
+    def _release(self, names: list[str]) -> None:
+        if names:
+            with self._interrupts.forbidden():
+                self._variables.release_orphans(names)
+
+    def _fail(self, order: m.Run, error: BaseException) -> None:
+        self._debugger.reset()
+        failure = tracebacks.failure_of(error)
+        if isinstance(error, PatchError) and error.__cause__:
+            failure = tracebacks.failure_of(error.__cause__)
+            failure.hint = f"`{error.name}` could not be rebuilt on the ranks, so the cell did not run."
+        # Frameworks turn an interrupt into `sys.exit`, and a broken group turns it into an error.
+        interrupted = _involves(error, KeyboardInterrupt)
+        kind: Any = "quit" if _involves(error, (Quit, bdb.BdbQuit)) else "interrupted" if interrupted else "error"
+        if kind == "error" and order.mode != "debug":
+            self._traceback = error.__traceback__
+        flush_streams()
+        self._link.send(m.Failed(order.cell, failure, kind))
+        self._shell.events.trigger("post_execute")
+
+    def _report(self, order: m.Run, received: bool, failed: bool) -> None:
+        self._interrupts.restore()
+        try:
+            accelerator.synchronize()
+        except RuntimeError:  # CUDA is unusable in this process from now on, so have it replaced
+            os._exit(70)
+        with self._steering:
+            self._console.state, self._pause = "returning", None
+            self._hooks.close()
+        guards.end_cell()
+        frameworks.end_cell()
+        bars.forget()
+        self._heartbeat.send_last_metrics()
+        self._reloader.note_new_modules()
+        report = m.Report(order.cell, received, groups=self._groups.changed_subgroups())
+        if received and self._ambient is not None:
+            report.ambient = ambient.difference(ambient.snapshot(), self._ambient) | self._randomness.end()
+            report.changes = self._variables.report(order.roots, set(order.attributes))
+        report.broken, report.suspect = self._groups.broken, self._groups.suspect
+        report.counts, report.wrappers = self._groups.counts(), bool(wrappers.live_wrappers())
+        flush_streams()
+        ctypes.CDLL(None).fflush(None)
+        self._console.state = "failed" if failed else "done"
+        self._link.send(report)
+
+    def _interrupt_pickling(self) -> None:
+        """A stop must end even a `__getstate__` that hangs. That object then stays here, and the rest go back."""
+        scan, frame = self._variables.scan, sys._getframe()
+        if scan and scan.current is not None and tracebacks.stack_of(frame):
+            raise InterruptedError("pickling it was stopped")
+
+    def _need(self, names: Sequence[str]) -> None:
+        """Ask the kernel, in the middle of a cell, for variables that the cell did not seem to read."""
+        wanted = [name for name in names if name not in PROVIDED and self._variables.is_untouched(name)]
+        if not wanted or not self._console.connected or self._console.state not in ("running", "breakpoint"):
+            return
+        with self._interrupts.forbidden(), contextlib.suppress(PatchError):
+            self._link.send(m.Need(self._console.cell, wanted))
+            supply, files = self._supplies.get()
+            self._variables.supply(supply.changes, files, wanted)
+
+    def _missing_class(self, name: str) -> Any:
+        """`torch.load` looks the notebook's classes up in `__main__`, though the cell need not mention them."""
+        if not name.startswith("__") and sys._getframe(1).f_code.co_name in ("find_class", "load", "_load", "loads"):
+            self._need([name])
+        if name not in self._shell.user_ns:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self._shell.user_ns[name]
+
+
+def _involves(error: BaseException | None, kinds: Any) -> bool:
+    for _ in range(10):
+        if error is None or isinstance(error, kinds):
+            return error is not None
+        error = error.__context__
+    return False

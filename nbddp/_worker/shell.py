@@ -1,0 +1,76 @@
+"""The rank's IPython: enough of a shell for `display`, inline figures, `!command` and `%time`. It has no history."""
+
+from __future__ import annotations
+
+import base64
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.displaypub import DisplayPublisher
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from nbddp._errors import NbddpError
+
+#: Set by the rank: takes a display's kind, data, metadata and id.
+Publish = Callable[[Any, dict[str, Any], dict[str, Any], str], None]
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+class _Publisher(DisplayPublisher):
+    send: Publish
+
+    def publish(self, data: Any, metadata: Any = None, source: Any = None, **options: Any) -> None:  # type: ignore[override,unused-ignore]
+        display_id = (options.get("transient") or {}).get("display_id", "")
+        self.send("update" if options.get("update") else "display", plain(data), plain(metadata or {}), str(display_id))
+
+    def clear_output(self, wait: bool = False) -> None:
+        self.send("clear", {}, {"wait": bool(wait)}, "")
+
+
+def plain(bundle: dict[str, Any]) -> dict[str, Any]:
+    """A display bundle as JSON's types. A widget's model is not in the front end, so only its text is kept."""
+
+    def convert(value: Any) -> Any:
+        return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+    kept = {mime: value for mime, value in bundle.items() if mime != _WIDGET}
+    return dict(json.loads(json.dumps(kept, default=convert, ensure_ascii=False).encode(errors="replace")))
+
+
+class RankShell(InteractiveShell):
+    def init_prompts(self) -> None:
+        """Leave `sys.ps1` unset: Lightning refuses to train in a process that looks interactive."""
+
+    def init_virtualenv(self) -> None:
+        pass
+
+    def init_completer(self) -> None:
+        pass
+
+    def atexit_operations(self) -> None:
+        pass
+
+    def enable_gui(self, gui: Any = None) -> None:
+        pass
+
+    def system(self, cmd: str) -> None:  # type: ignore[override,unused-ignore]
+        sys.stdout.flush()
+        self.user_ns["_exit_code"] = subprocess.call(self.var_expand(cmd, depth=1), shell=True)
+
+    def find_line_magic(self, magic_name: str) -> Any:
+        if magic_name != "time":
+            raise NbddpError(f"%{magic_name} cannot run on the ranks. Put it in a plain cell.")
+        return super().find_line_magic(magic_name)
+
+
+def create() -> Any:
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.HistoryManager.hist_file = ":memory:"
+    shell = RankShell.instance(config=config, display_pub_class=_Publisher)
+    shell.user_ns.pop("open", None)
+    return shell

@@ -1,0 +1,208 @@
+"""A rank's side of the shared variables: it takes the notebook's changes, and reports its own."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import linecache
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from nbddp._protocol import messages as m
+from nbddp._protocol.channel import File
+from nbddp._protocol.records import Changes, Key, Kind, Trait, decode_changes, encode_changes
+from nbddp._state import blobs, refusals
+from nbddp._state.kinds import code, shards, wrappers
+from nbddp._state.patch import Patch
+from nbddp._state.scan import Scan, import_submodules, source_texts
+from nbddp._state.table import UNBOUND, Namespace, Table
+from nbddp._worker import accelerator
+
+
+class Variables:
+    def __init__(self, namespace: Namespace) -> None:
+        self.namespace = namespace
+        self.table = Table(namespace, in_notebook=False)
+        self.scan: Scan | None = None
+        #: There is garbage in cycles worth a collection, once the rank is idle.
+        self.untidy = False
+        self._before: dict[str, int] = {}
+        self._sources: dict[bytes, blobs.Source] = {}
+        self._released: list[Key] = []
+        self._epoch = self._supplies = 0
+        self._supplied: set[str] = set()
+
+    def receive(self, data: bytes, files: Sequence[File], epoch: int) -> Patch:
+        """Prepare a patch; the caller finishes it once it cannot be interrupted."""
+        self._sources, self._epoch = {}, epoch
+        changes = decode_changes(data) if data else Changes()
+        for file, text in changes.sources.items():
+            remember_source(file, text)
+        self.forget(changes.released)
+        import_submodules(changes.submodules)
+        numbers = sorted({place.segment for place in changes.places.values()})
+        reader = blobs.Reader(changes.inline, changes.places, dict(zip(numbers, files, strict=True)))
+        patch = Patch(self.table, dict(changes.records), reader)
+        patch.prepare()
+        return patch
+
+    def finish(self, patch: Patch) -> None:
+        self._epoch += 1
+        if patch.records:
+            patch.finish(self._epoch)
+        for key in patch.records:
+            if isinstance(key, str):
+                self.table.entries[key].obj = None  # only the notebook compares names by identity
+                self._before[key] = id(self.namespace.get(key))
+
+    def supply(self, data: bytes, files: Sequence[File], names: Iterable[str]) -> None:
+        """Take more variables in the middle of a cell. Only some ranks may, so they must not differ in epoch."""
+        epoch = self._epoch
+        self._supplies += 1
+        self.finish(self.receive(data, files, epoch + 2 * self._supplies))
+        self._epoch = epoch
+        self._supplied.update(names)
+
+    def begin(self) -> None:
+        self._supplies, self._supplied = 0, set()
+        self._before = {name: id(value) for name, value in self.namespace.variables.items()}
+        wrappers.wrapped_lately.clear()
+        for wrapper in wrappers.live_wrappers():
+            if id(wrapper) in self.table.keys and wrappers.is_outdated(wrapper):
+                wrappers.rewrap(wrapper)
+        if accelerator.on_gpu():
+            self._release_gradients()
+
+    def is_untouched(self, name: str) -> bool:
+        """Whether the running cell has left this name as it found it."""
+        value = self.namespace.variables.get(name, UNBOUND)
+        return self._before.get(name, id(UNBOUND)) == id(value)
+
+    def report(self, roots: Iterable[str], attributes: set[str]) -> bytes:
+        names = {name for name in {*self._before, *self.namespace.variables} if not self.is_untouched(name)}
+        names = {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
+        self._epoch += 1
+        self.scan = scan = Scan(self.table, self._epoch)
+        try:
+            scan.visit(sorted(names.union(roots, self._supplied)), also_former=True)
+            if scan.blind:
+                scan.visit(list(self.table.entries), also_former=True)
+        finally:
+            self.scan = None
+        refusals.spread_failures(scan)
+        changed = scan.changes()
+        changed = refusals.without_orphans(scan, changed) if scan.failures else changed
+        scan.commit(changed)
+        for key in scan.objects:
+            if isinstance(key, str) and key in self.table.entries:
+                self.table.entries[key].obj = None
+        inline, rest = blobs.take_inline(scan.sources_of(changed).values())
+        self._sources = {source.blob.digest: source for source in rest}
+        released, self._released = self._released, []
+        submodules, sources = scan.submodules(attributes), source_texts(changed.values())
+        changes = Changes(list(changed.items()), inline, {}, submodules, sources, self._replicas(scan), released)
+        return encode_changes(changes)
+
+    def _replicas(self, scan: Scan) -> list[int]:
+        """The tensors that DDP keeps equal, with the optimizers and schedulers over them."""
+        live = [wrapper for wrapper in wrappers.live_wrappers() if id(wrapper) in self.table.keys]
+        partial = {id(w.module) for w in wrappers.live_wrappers() if w.process_group.size() != _world_size()}
+        tensors: set[int] = set()
+        for module in (*(wrapper.module for wrapper in live), *wrappers.wrapped_lately):
+            ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
+            named = (*module.named_parameters(), *module.named_buffers()) if id(module) not in partial else ()
+            tensors.update(id(t) for name, t in named if name not in ignored and not shards.is_shard(t))
+        if not tensors:
+            return []
+        trainable = [scan.objects[key] for key, record in scan.records.items() if record.traits & Trait.TRAINABLE]
+        for obj in sorted(trainable, key=lambda obj: not isinstance(obj, torch.optim.Optimizer)):
+            if isinstance(obj, torch.optim.Optimizer) and not hasattr(obj, "process_group"):
+                if all(id(p) in tensors for group in obj.param_groups for p in group["params"]):
+                    tensors.add(id(obj))
+            elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler) and id(vars(obj).get("optimizer")) in tensors:
+                tensors.add(id(obj))
+        return sorted(key for key in map(self.table.keys.get, tensors) if key in scan.records and key is not None)
+
+    def fetch(self, order: m.Fetch) -> tuple[m.Fetched, list[File]]:
+        sources = self._sources
+        if not sources.keys() >= set(order.digests):  # they were left here by an earlier cell
+            scan = Scan(self.table, 0)
+            scan.visit(order.keys, only=set(order.keys))
+            sources = scan.sources
+        try:
+            wanted = [sources[digest] for digest in order.digests if digest in sources]
+            places, files = blobs.write_segments(wanted, order.first_segment, order.on_disk)
+        except (OSError, RuntimeError, MemoryError) as error:
+            return m.Fetched(error=m.printable(str(error))), []
+        return m.Fetched(places), [files[number] for number in sorted(files)]
+
+    def forget(self, keys: Iterable[Key]) -> None:
+        self._sources = {}
+        for key in keys:
+            if isinstance(key, str):
+                self.namespace.set(key, UNBOUND) if ":" not in key else None
+            elif (entry := self.table.entries.get(key)) and entry.record:
+                self.untidy |= entry.record.kind in (Kind.OBJECT, Kind.WRAPPER, Kind.OPAQUE, Kind.CLASS)
+        self.table.drop(keys)
+
+    def tidy(self) -> None:
+        if self.untidy:
+            gc.collect()
+        self.untidy = False
+        accelerator.release_cache()
+
+    def release_orphans(self, names: Iterable[str]) -> None:
+        """Free now what a cell has deleted or rebound, as a plain cell would, unless it has changes to report."""
+        entries = self.table.entries
+        pending = [ref for name in names if (e := entries.get(name)) and e.record for ref in e.record.refs]
+        while pending:
+            entry = entries.get(key := pending.pop())
+            if isinstance(key, str) or not entry or not entry.record or not _held_once(entry):
+                continue
+            scan = Scan(self.table, 0)
+            scan.visit([key], only={key})
+            if entry.record.same(scan.records[key]):
+                pending += entry.record.refs
+                self.table.drop([key])
+                self._released.append(key)
+            del scan, entry
+
+    def _release_gradients(self) -> None:
+        """`zero_grad` must free the last cell's gradients, which the table would hold until this cell ends."""
+        for entry in list(self.table.entries.values()):
+            if isinstance(entry.obj, torch.nn.Parameter) and (grad := entry.obj.grad) is not None and grad.is_cuda:
+                parts = [grad] if grad.is_sparse or shards.is_shard(grad) else [grad, grad.untyped_storage()]
+                keys = [key for part in parts if (key := self.table.keys.get(id(part)))]
+                self.table.drop(keys)
+                self._released += keys
+
+
+def _world_size() -> int:
+    return int(torch.distributed.get_world_size()) if torch.distributed.is_initialized() else -1
+
+
+def _held_once(entry: Any) -> bool:
+    probe = type(entry)([], None)
+    if sys.getrefcount(entry.obj) > sys.getrefcount(probe.obj):
+        return False
+    if isinstance(entry.obj, torch.UntypedStorage):
+        return bool(torch._C._storage_Use_Count(entry.obj._cdata) == 1)
+    return not isinstance(entry.obj, torch.Tensor) or entry.obj._use_count() == 1
+
+
+def remember_source(file: str, text: str) -> None:
+    """Tracebacks, pdb, `inspect` and Triton read a cell's source from here."""
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+
+
+def find_notebook_classes() -> None:
+    """`inspect` looks for a class in its module's file, and the notebook has none."""
+    getfile = inspect.getfile
+
+    def getfile_or_cell(object: Any) -> str:
+        return (code.class_source(object) if isinstance(object, type) else "") or getfile(object)
+
+    inspect.getfile = getfile_or_cell

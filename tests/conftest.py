@@ -1,0 +1,66 @@
+import pytest
+from kernel import Notebook
+
+IMPORTS = """
+import os, time, numpy as np, torch, torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, TensorDataset, DistributedSampler
+"""
+# Starting a kernel and importing torch twice takes seconds, so `nb` is one kernel that is wiped between tests.
+WIPE = """
+__import__("nbddp._notebook.api", fromlist=["_"]).current.__dict__.update(last_error=None, module_attributes=set())
+for _name in [name for name in globals() if not name.startswith("_") and name not in get_ipython().user_ns_hidden]:
+    del globals()[_name]
+import nbddp, os, random, sys, warnings, numpy, torch
+_settings = get_ipython().magics_manager.registry["DDPMagics"]
+for _name in _settings.trait_names(config=True):
+    setattr(_settings, _name, _settings.trait_defaults(_name))
+_before = globals().setdefault("_before", (dict(os.environ), list(sys.path)))
+os.environ.clear(); os.environ.update(_before[0]); sys.path[:] = _before[1]
+os.chdir({folder!r})
+torch.manual_seed(0); numpy.random.seed(0); random.seed(0)
+del random, sys, warnings, numpy
+"""
+
+
+@pytest.fixture
+def open_notebook(tmp_path):
+    """Opens fresh kernels, and checks at the end that no process outlives them."""
+    opened = []
+
+    def open_(*, extension=True, imports=True, env=None):
+        opened.append(notebook := Notebook(tmp_path, env))
+        notebook.run("%load_ext nbddp\nimport nbddp" if extension else "pass")
+        notebook.run(IMPORTS if imports else "pass")
+        return notebook
+
+    yield open_
+    assert [process for notebook in opened for process in notebook.close()] == []
+
+
+@pytest.fixture(scope="session")
+def kernels():
+    kept = []
+    yield kept
+    assert [process for notebook in kept for process in notebook.close()] == []
+
+
+@pytest.fixture
+def nb(kernels, tmp_path, request):
+    """A notebook with the usual imports and nothing else, and two new CPU ranks."""
+    if not kernels:
+        kernels.append(Notebook(tmp_path))
+        kernels[0].run("%load_ext nbddp")
+    notebook = kernels[0]
+    notebook.cwd, failures = tmp_path, request.session.testsfailed
+    try:
+        notebook.run(WIPE.format(folder=str(tmp_path)))
+        notebook.run("%ddp restart --devices cpu -n 2 --backend gloo")
+        notebook.run(IMPORTS)
+    except BaseException:
+        kernels.pop().close()
+        raise
+    yield notebook
+    if request.session.testsfailed > failures:
+        kernels.pop().close()
