@@ -7,7 +7,7 @@ state, comes back to the notebook as it was, and evaluates without any other ran
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,29 +28,35 @@ class Norms:
 
     def __init__(self, module: nn.Module, every: bool, twice_differentiable: bool) -> None:
         self._twice = twice_differentiable
-        self._saved: list[tuple[nn.Module, Any]] = []
-        self.layers = [
-            layer
-            for layer in module.modules()
-            # One with a group of its own is the user's affair.
-            if isinstance(layer, _BatchNorm if every else nn.SyncBatchNorm) and not getattr(layer, "process_group", 0)
-        ]
+        self.redirected: list[tuple[nn.Module, Any]] = []
+        # One with a group of its own is the user's affair.
+        self._all = [m for m in module.modules() if isinstance(m, _BatchNorm) and not getattr(m, "process_group", 0)]
+        self._chosen = [layer for layer in self._all if every or isinstance(layer, nn.SyncBatchNorm)]
+
+    def sharing(self, share: shares.Share | None) -> Sequence[nn.Module]:
+        """The layers that share their statistics for this batch."""
+        if self._all and share and min(share.sizes) <= 1 < len(share.sizes):
+            # A rank's single sample would make BatchNorm raise, at the end of an epoch that one process completes.
+            return [m for m in self._all if m in self._chosen or not share.even or isinstance(m, nn.BatchNorm1d)]
+        return self._chosen
 
     def redirect(self, share: shares.Share | None, *, together: bool) -> None:
         """Until `restore`, the layers use the statistics of all ranks, or else of this rank alone."""
         self.restore()
+        if not (layers := self.sharing(share)):
+            return
         mode = _Together(share, self._twice) if together else None
-        for layer in self.layers:
+        for layer in layers:
             if together or isinstance(layer, nn.SyncBatchNorm):
-                self._saved.append((layer, vars(layer).get("forward")))
+                self.redirected.append((layer, vars(layer).get("forward")))
                 plain = type(layer).forward is nn.SyncBatchNorm.forward
-                forward = functools.partial(_BatchNorm.forward, layer) if plain else layer.forward
+                forward = functools.partial(_BatchNorm.forward, layer) if plain else layer.forward  # type: ignore[arg-type]
                 vars(layer)["forward"] = functools.partial(_run, mode, forward)
 
     @untraced
     def restore(self) -> None:
-        while self._saved:
-            layer, forward = self._saved.pop()
+        while self.redirected:
+            layer, forward = self.redirected.pop()
             vars(layer).pop("forward", None)
             if forward is not None:
                 vars(layer)["forward"] = forward

@@ -91,7 +91,7 @@ class Gradients:
         nodes = list({id(node): node for t in nested.tensors_in(output) if (node := t.grad_fn) is not None}.values())
         if not nodes:
             return False
-        simple = len(nodes) == 1 and not (chained or self.higher_order or self.norms.layers)
+        simple = len(nodes) == 1 and not (chained or self.higher_order or self.norms.sharing(share))
         this = _Pass(share, sync, reduced, simple)
         if self._waiting:
             waiting = [this, *self._waiting]
@@ -170,9 +170,8 @@ class Gradients:
         elif backward_is_whole():
             self.reducer_waits = False
         self.aim(None if this.at_output else this.share, average=average)
-        if self.norms.layers:
-            self.norms.redirect(this.share, together=not shares.in_shard())  # checkpointing runs them again
-        if self._handles or self.norms.layers:
+        self.norms.redirect(this.share, together=True)  # checkpointing runs them again
+        if self._handles or self.norms.redirected:
             self._end_with_backward()  # from here, since a reentrant checkpoint's inner pass ends too early
 
     def _end_with_backward(self) -> None:
@@ -208,7 +207,9 @@ class Gradients:
         self._state = [(p.requires_grad, p.dtype) for p in self._parameters]
         with torch.inference_mode(False):
             self._nodes = [get_gradient_edge(p).node for p in self._parameters if p.requires_grad]
-        self.norms = Norms(self.module, self._sync_batchnorm, self.higher_order)
+        if hasattr(self, "norms"):
+            self.norms.restore()
+        self.norms: Norms = Norms(self.module, self._sync_batchnorm, self.higher_order)
         self.suspect = False
         if self._handles:
             _remove(self._handles)

@@ -36,11 +36,19 @@ class _Record:
 _records: weakref.WeakKeyDictionary[nn.Module, _Record] = weakref.WeakKeyDictionary()
 _unfinished: dict[str, _Record] = {}  # these outlive their wrapper, which may be a temporary
 _keys: list[str] = []
+_unused: dict[int, str] = {}  # the DataParallel wrappers made in this cell and not yet called, by id
 _named: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def install() -> None:
-    run, scatter_and_run = DistributedDataParallel._run_ddp_forward, nn.DataParallel.forward
+    run = DistributedDataParallel._run_ddp_forward
+    construct, scatter_and_run = nn.DataParallel.__init__, nn.DataParallel.forward
+
+    @functools.wraps(construct)
+    def guarded_init(self: nn.DataParallel[Any], *args: Any, **kwargs: Any) -> None:
+        construct(self, *args, **kwargs)
+        if culprit.active("data_parallel"):
+            _unused[id(self)] = _name_of(self)  # it may yet be handed to `prepare`
 
     @functools.wraps(run)
     @untraced
@@ -58,14 +66,22 @@ def install() -> None:
         return scatter_and_run(self, *args, **kwargs)
 
     DistributedDataParallel._run_ddp_forward = guarded_run  # type: ignore[method-assign]
+    nn.DataParallel.__init__ = guarded_init  # type: ignore[method-assign]
     nn.DataParallel.forward = guarded_forward  # type: ignore[method-assign]
 
 
+def excuse(module: nn.Module) -> None:
+    """`prepare` is taking the model out of this wrapper."""
+    _unused.pop(id(module), None)
+
+
 def end_cell() -> None:
+    for name in _unused.values():
+        _point_to_prepare(name)
     for record in list(_unfinished.values()):
         if len(record.steps) > 1:
             _offer(record)
-    for collection in (_records, _unfinished, _keys, _named):
+    for collection in (_records, _unfinished, _keys, _unused, _named):
         collection.clear()
 
 
@@ -73,11 +89,19 @@ def end_cell() -> None:
 def _before_data_parallel(wrapper: nn.DataParallel[Any]) -> None:
     if wrapper not in _named and culprit.active("data_parallel"):
         _named.add(wrapper)
-        name = culprit.describe("nn.DataParallel", lambda value: value is wrapper, lambda value: _holds(value, wrapper))
-        _host.current.notice(
-            f"{name} runs on a rank, where it competes for the other ranks' GPUs and averages nothing between ranks. "
-            "Use nbddp.prepare(model) in its place."
-        )
+        excuse(wrapper)
+        _point_to_prepare(_name_of(wrapper))
+
+
+def _name_of(wrapper: nn.DataParallel[Any]) -> str:
+    return culprit.describe("DataParallel model", lambda value: value is wrapper, lambda value: _holds(value, wrapper))
+
+
+def _point_to_prepare(name: str) -> None:
+    _host.current.notice(
+        f"{name} is on a rank, where nn.DataParallel competes for the other ranks' GPUs and averages nothing between "
+        "ranks. Use nbddp.prepare(model) in its place."
+    )
 
 
 @uncompiled

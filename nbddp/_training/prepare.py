@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from nbddp import _host
-from nbddp._training import modules, nested, orders, world
+from nbddp._training import model_guards, modules, nested, orders, world
 from nbddp._training.collectives import sync
 from nbddp._training.exchange import agreed, by_rank
 from nbddp._training.loader import LoaderView, PreparedLoader
@@ -91,8 +91,11 @@ def prepare(
 def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
     if isinstance(item, nn.Module):
         model, wrapper = _unwrap(item)
+        model_guards.excuse(item)
         if world.world_size() > 1:
             modules.require_whole(model)
+        if given.get("sync_batchnorm") and any("BatchNorm" in getattr(m, "original_name", "") for m in model.modules()):
+            raise ValueError("sync_batchnorm cannot reach layers inside TorchScript. Prepare the unscripted model.")
         device = world.device()
         if any(tensor.device != device for _, tensor in modules.named_tensors(model)):
             model.to(device)  # here, so that running out of memory on one rank is an error on all
@@ -182,7 +185,7 @@ def _unwrap(item: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]
     """The model inside any DataParallel or DDP, and the DDP wrapper if there is one."""
     wrapper = None
     while True:
-        inner = item._modules.get("_orig_mod")  # what `torch.compile` was given
+        inner = dict(item._modules.items()).get("_orig_mod")  # what `torch.compile` was given
         if isinstance(inner, (DistributedDataParallel, nn.DataParallel)):
             item = inner
         if not isinstance(item, (DistributedDataParallel, nn.DataParallel)):
@@ -200,7 +203,7 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
             sync(model)
         return _NoSync.grant(model)
     options = {"higher_order": False, "sync_batchnorm": False} | options_of(wrapper) | given
-    if type(model).forward is nn.Module.forward:
+    if getattr(model.forward, "__func__", None) is nn.Module.forward:
         options["higher_order"] = True  # a container is used through its parts, where only this mode can see it
     if options["higher_order"]:
         options |= {"static_graph": False, "find_unused_parameters": False}  # both concern only the reducer

@@ -60,8 +60,7 @@ class Replica(Facade):
         try:
             output = self._run_ddp_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
         finally:
-            if live.norms.layers:
-                live.norms.restore()
+            live.norms.restore()
         return output if finish is None else finish(output)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
@@ -102,8 +101,7 @@ class Replica(Facade):
         share, sync = shares.training(inputs), self.require_backward_grad_sync
         live.refresh(self)
         # The ranks' shards differ in length, so there a forward pass may not count on the other ranks.
-        together = not shares.in_shard()
-        reduced = together and live.reducer_fits and not live.higher_order
+        reduced = live.reducer_fits and not (live.higher_order or shares.in_shard())
         if reduced:
             self._nbddp_require_reduced()
             args, kwargs = self._pre_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -111,8 +109,7 @@ class Replica(Facade):
         else:
             args, kwargs = self._nbddp_moved(args, kwargs)
         live.aim(share, average=sync and not reduced)
-        if live.norms.layers:
-            live.norms.redirect(share, together=together)
+        live.norms.redirect(share, together=True)
         return live, args, kwargs, functools.partial(_finish, self, live, share, inputs, reduced)
 
     def _nbddp_moved(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -192,7 +189,7 @@ class _Method:
         before, held = live.aimed(), live.held
         live.aim(share, average=sync)
         live.held = True
-        live.norms.redirect(share, together=not shares.in_shard())
+        live.norms.redirect(share, together=True)
         try:
             output = self._method(*args, **kwargs)
         finally:

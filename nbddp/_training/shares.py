@@ -68,6 +68,7 @@ def drew(loop: object, share: Share, batch: object) -> None:
     global clock
     clock += 1
     _running[loop] = share
+    _sharding.clear()  # a shard's iterator may be kept while training goes on
     if len(share.sizes) == 1:
         return
     share.evaluated, share.drawn = not torch.is_grad_enabled(), clock
@@ -113,9 +114,13 @@ def of_loop(loop: object) -> Share | None:
 
 
 def current() -> Share | None:
-    """The batch drawn last by a running loop. One that was only evaluated gives way to one that was not."""
-    latest = list(reversed(_running.values()))
-    return next((share for share in latest if share.forwarded or not share.evaluated), latest[0] if latest else None)
+    """The batch drawn last by a running loop, unless that loop only evaluates while another is in mid-step."""
+    running = list(reversed(_running.values()))
+    if not running:
+        return None
+    if running[0].evaluated and not running[0].in_training:
+        return next((share for share in running if share.in_training and not (share.trained or share.idle)), running[0])
+    return running[0]
 
 
 def in_use() -> Share | None:

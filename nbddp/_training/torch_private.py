@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._C._dynamo import eval_frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,15 +27,23 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def untraced(function: F) -> F:
     """Keep `torch.compile` out of this function's frame, but not out of what it calls."""
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.DEFAULT))
+    _skip(function, recursive=False)  # failing that, the frame is compiled: slower to start, and still right
     return function
 
 
 def uncompiled(function: F) -> F:
-    """Keep `torch.compile` out of this function and everything that it calls.
-
-    `torch.compiler.disable` does the same with a wrapper, whose cost shows in the step time of a small model.
-    """
-    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+    """Keep `torch.compile` out of this function and everything that it calls."""
+    if not _skip(function, recursive=True):
+        return cast(F, torch.compiler.disable(function))  # its wrapper shows in the step time of a small model
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)  # for callers that are traced
     return function
+
+
+def _skip(function: Callable[..., Any], recursive: bool) -> bool:
+    try:
+        action = eval_frame._FrameAction
+        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
+        eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    except (AttributeError, TypeError):
+        return False
+    return True

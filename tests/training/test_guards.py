@@ -64,6 +64,7 @@ MISTAKES = {
     "padding": ("padding", "pads 5 samples to 6", lambda: with_validation(evaluate_around, size=5)),
     "padding, no_grad inside": ("padding", "nbddp.shard", lambda: with_validation(evaluate_inside, size=5)),
     "DataParallel": ("data_parallel", "nbddp.prepare", lambda: evaluate_around(nn.DataParallel(mlp()), loader())),
+    "DataParallel, never called": ("data_parallel", "nbddp.prepare", lambda: nn.DataParallel(mlp())),
     "same batches": ("same_batches", "same batches", lambda: fit(DDP(mlp()), loader())),
     "same batches, two steps": ("same_batches", "same batches", lambda: fit(DDP(mlp()), loader(4))),
     "same batches, dropout": ("same_batches", "same batches", with_dropout),

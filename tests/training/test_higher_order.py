@@ -249,6 +249,11 @@ def test_batch_norm(three, settings):
     needs_its_cure(three, program)
 
 
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_a_part_of_one_sample_does_not_make_batch_norm_raise(three, size):
+    matches_one_process(three, lambda prepare: fit(*prepare(mlp(nn.BatchNorm1d(6)), loader(size))))
+
+
 def test_a_model_with_torch_s_sync_batch_norm_trains_on_the_cpu(three):
     def program(prepare):
         model = mlp(nn.BatchNorm1d(6))

@@ -129,6 +129,7 @@ def test_preparing_again_and_unwrapping(two):
         assert vars(again)["_nbddp"] == {"higher_order": True, "sync_batchnorm": True}
         rewrapped = nbddp.prepare(DistributedDataParallel(model, find_unused_parameters=True))
         assert rewrapped.module is model and rewrapped.find_unused_parameters
+        assert not vars(nbddp.prepare(torch.compile(mlp(), backend="eager")))["_nbddp"]["higher_order"]
         one, other = nbddp.prepare(model, model)
         assert one is other
 
@@ -242,6 +243,7 @@ def test_bad_arguments(two, name):
 def test_bad_options(two):
     assert "'higher_ordr' is an option neither" in two.error(lambda: nbddp.prepare(mlp(), higher_ordr=True))
     assert "options differ" in two.error(lambda: nbddp.prepare(mlp(), higher_order=nbddp.rank() == 1))
+    assert "TorchScript" in two.error(lambda: nbddp.prepare(torch.jit.script(nn.BatchNorm1d(2)), sync_batchnorm=True))
     with pytest.raises(TypeError, match="higher_ordr"):
         nbddp.prepare(mlp(), higher_ordr=True)
 
