@@ -26,6 +26,7 @@ class Share:
     rank: int
     evaluated: bool = False  # drawn, or given to a model, without gradients
     forwarded: bool = False  # given to a model with gradients
+    in_training: bool = False  # it, or an earlier batch of its loop, was forwarded
     trained: bool = False  # reached by a backward pass
     idle: bool = False  # kept while training went on with later batches, as by a look at the first batch
     drawn: int = 0  # the clock then
@@ -73,7 +74,7 @@ def drew(loop: object, share: Share, batch: object) -> None:
         return
     share.evaluated, share.drawn = not torch.is_grad_enabled(), clock
     if share.before:
-        share.before.before = None
+        share.in_training, share.before.before = share.before.in_training, None
     for tensor in nested.tensors_in(batch):
         if (key := id(tensor)) in _marks:  # a dataset of ready-made batches hands out the same tensors again
             _unmark(key)
@@ -142,7 +143,7 @@ def training(inputs: Sequence[torch.Tensor]) -> Share | None:
     marked = _marked(inputs)
     share = marked[0] if marked else current()
     if share:
-        share.forwarded = True
+        share.forwarded = share.in_training = True
         _use(share)
     others = marked[1:] if marked else _rivals(share, inputs)
     if others and not all(weigh_alike(share, other) for other in others):

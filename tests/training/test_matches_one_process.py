@@ -262,9 +262,18 @@ def test_an_iterator_that_is_kept_after_a_look_at_the_first_batch(three):
     def program(prepare):
         net, batches = prepare(mlp(), loader(16, 6))
         sample = next(kept := iter(batches))
-        fit(net, batches, LOSSES["derived input"])
+        fit(net, batches, lambda net, x, y: mse(torch.no_grad()(net)(-x) / 2 + y, net(x + 1)))
         del sample, kept
         return net
+
+    matches_one_process(three, program)
+
+
+def test_a_validation_batch_drawn_in_the_middle_of_each_step(three):
+    def program(prepare):
+        net, batches, held_out = prepare(mlp(), loader(16, 6), loader(60, 6))
+        held_out = iter(held_out)
+        return fit(net, batches, lambda net, x, y: (torch.no_grad()(net)(next(held_out)[0]), mse(net(x), y))[1])
 
     matches_one_process(three, program)
 
