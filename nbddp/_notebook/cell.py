@@ -138,7 +138,8 @@ class Cell:
     def _start(self, cell: int) -> None:
         session, plan, pool = self._session, self._plan, self._pool
         local = {rank: pool.node_of(rank).local for rank in plan.ranks}
-        ambient = session.surroundings.outgoing(local, session.settings.env, session.autoreloads)
+        imports = plan.names.imports | self._inputs.scan.code.imports
+        ambient = session.surroundings.outgoing(local, session.settings.env, session.autoreloads, imports)
         for node, ranks in pool.by_node(plan.ranks).items():
             node.link.send(m.Begin(cell, ranks, plan.shown, len(plan.shown)))
         roots = sorted(self._inputs.roots | plan.names.writes | set(plan.order.roots))

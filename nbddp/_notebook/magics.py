@@ -12,7 +12,7 @@ from typing import Any
 from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
 
 from nbddp._errors import NbddpError, RankError
-from nbddp._notebook import api, source, watch
+from nbddp._notebook import api, clusters, source, watch
 from nbddp._notebook.cell import Outcome
 from nbddp._notebook.session import Session
 from nbddp._notebook.settings import Settings
@@ -121,8 +121,10 @@ class DDPMagics(Magics, Settings):
 
     def _start(self, parser: Parser, words: list[str], afresh: bool = False) -> None:
         parser.add_pool_options()
+        clusters.add_options(parser)
         given = parser.read(words)
-        self.session.start(PoolOptions(given.nprocs, given.devices, given.backend), None, afresh)
+        launcher = clusters.launcher_from(given, self.session)
+        self.session.start(PoolOptions(given.nprocs, given.devices, given.backend), launcher, afresh)
         print(status.headline(self.session))
 
     def _restart(self, parser: Parser, words: list[str]) -> None:

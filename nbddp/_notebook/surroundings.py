@@ -47,7 +47,7 @@ class Surroundings:
             self._own[_GPU] = dict.fromkeys(self._own[_GPU], ambient.GONE)
 
     def outgoing(
-        self, ranks: Mapping[int, bool], named: Collection[str], autoreload: bool
+        self, ranks: Mapping[int, bool], named: Collection[str], autoreload: bool, imports: Collection[str]
     ) -> dict[int, dict[str, bytes]]:
         """What each rank lacks. `ranks` says whether each is on the kernel's machine."""
         if self._own and _torch_seed() != self._torch_seed:

@@ -192,6 +192,7 @@ class Scan:
         self.code.attributes |= used.attributes
         self.code.writes |= used.writes
         self.code.reads |= used.reads
+        self.code.imports |= used.imports
         self.code.dynamic |= used.dynamic
 
     def host_memory(self, address: int, size: int, owner: Any) -> blobs.Source:

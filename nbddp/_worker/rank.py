@@ -30,7 +30,7 @@ from nbddp._state.kinds import wrappers
 from nbddp._state.patch import PatchError
 from nbddp._state.table import PROVIDED, UNBOUND, Namespace
 from nbddp._training import guards
-from nbddp._worker import accelerator, bars, execute, frameworks, gate, shell, tracebacks, variables
+from nbddp._worker import accelerator, bars, execute, frameworks, gate, shell, shipped, tracebacks, variables
 from nbddp._worker.console import Console, flush_streams
 from nbddp._worker.debugger import Debugger, Quit
 from nbddp._worker.group import Groups
@@ -173,6 +173,7 @@ class Rank:
     def _receive(self, order: m.Run, files: list[File]) -> None:
         self._groups.export()
         ambient.apply(order.ambient)
+        shipped.install(order.ambient)
         self._reloader.reload(json.loads(order.ambient.get("reloaded", b"[]")), "autoreload" in order.ambient)
         self._ambient = None
         self._interrupts.allow(order.cell)
