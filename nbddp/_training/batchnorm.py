@@ -42,6 +42,8 @@ class Norms:
 
     def redirect(self, share: shares.Share | None, *, together: bool) -> None:
         """Until `restore`, the layers use the statistics of all ranks, or else of this rank alone."""
+        if not self._all:
+            return
         self.restore()
         if not (layers := self.sharing(share)):
             return

@@ -55,7 +55,7 @@ def install() -> None:
     def guarded_run(self: DistributedDataParallel, *args: Any, **kwargs: Any) -> Any:
         output = run(self, *args, **kwargs)  # type: ignore[no-untyped-call]
         if not torch.compiler.is_compiling():
-            _after_ddp_forward(self, (args, kwargs), output)
+            after_ddp_forward(self, (args, kwargs), output)
         return output
 
     @functools.wraps(scatter_and_run)
@@ -105,7 +105,7 @@ def _point_to_prepare(name: str) -> None:
 
 
 @uncompiled
-def _after_ddp_forward(wrapper: DistributedDataParallel, inputs: Any, output: Any) -> None:
+def after_ddp_forward(wrapper: DistributedDataParallel, inputs: Any, output: Any) -> None:
     training = torch.is_grad_enabled()
     sampler_guards.saw_forward(training)
     if not training:

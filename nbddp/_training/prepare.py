@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -201,7 +200,10 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
     if not on_rank or not any(tensor.requires_grad for _, tensor in modules.named_tensors(model)):
         if on_rank and given.get("init_sync", True):
             sync(model)
-        return _NoSync.grant(model)
+        if not on_rank and not hasattr(model, "no_sync"):
+            # So that the same loop runs in a plain cell. It is the standard library's, so a saved model needs no nbddp.
+            vars(model)["no_sync"] = contextlib.nullcontext
+        return model
     options = {"higher_order": False, "sync_batchnorm": False} | options_of(wrapper) | given
     if getattr(model.forward, "__func__", None) is nn.Module.forward:
         options["higher_order"] = True  # a container is used through its parts, where only this mode can see it
@@ -210,24 +212,3 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
     if (device := world.device()).type != "cpu":
         options.setdefault("device_ids", [device.index])
     return (IndexableReplica if hasattr(type(model), "__getitem__") else Replica)(model, **options)
-
-
-class _NoSync:
-    """Gives `no_sync` to the models that `prepare` returned bare, so that the same loop runs in a plain cell.
-
-    It lives on nn.Module and answers only for those models: an attribute on the model would be saved with it.
-    """
-
-    _granted: ClassVar[weakref.WeakValueDictionary[int, nn.Module]] = weakref.WeakValueDictionary()
-
-    @classmethod
-    def grant(cls, model: nn.Module) -> nn.Module:
-        cls._granted[id(model)] = model
-        if "no_sync" not in vars(nn.Module):
-            nn.Module.no_sync = cls()  # type: ignore[attr-defined]
-        return model
-
-    def __get__(self, model: nn.Module | None, owner: type | None = None) -> Any:
-        if id(model) not in self._granted:
-            raise AttributeError("no_sync")
-        return contextlib.nullcontext

@@ -22,7 +22,8 @@ from torch import nn
 from torch.distributed.utils import _to_kwargs
 from torch.nn.parallel import DistributedDataParallel
 
-from nbddp._training import gradients, nested, shares, world
+from nbddp import _host
+from nbddp._training import gradients, model_guards, nested, shares, world
 from nbddp._training.facade import Facade, Indexable
 from nbddp._training.gradients import Gradients
 from nbddp._training.torch_private import uncompiled, untraced
@@ -57,10 +58,16 @@ class Replica(Facade):
     @untraced
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         live, args, kwargs, finish = self._nbddp_begin(args, kwargs)
+        # How torch.compile learns to split its graph at DDP's buckets. DDP's context manager for this is costly.
+        outer, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, self
         try:
-            output = self._run_ddp_forward(*args, **kwargs)  # type: ignore[no-untyped-call]
+            output = live.module(*args, **kwargs)
         finally:
-            live.norms.restore()
+            DistributedDataParallel._active_ddp_module = outer
+            if live.norms.redirected:
+                live.norms.restore()
+        if _host.current.guards:
+            model_guards.after_ddp_forward(self, (args, kwargs), output)
         return output if finish is None else finish(output)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
@@ -216,7 +223,7 @@ def _finish(
         output = wrapper._post_forward(output)  # type: ignore[no-untyped-call]
         if sync:
             wrapper._nbddp_share_buffers()
-    live.follow(output, share, sync=sync, reduced=reduced, chained=any(tensor.requires_grad for tensor in inputs))
+    live.follow(output, share, sync=sync, reduced=reduced, chained=any(t.requires_grad for t in inputs))
     return output
 
 

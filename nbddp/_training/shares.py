@@ -36,7 +36,7 @@ class Share:
     def __post_init__(self) -> None:
         self.local = self.sizes[self.rank]
         self.total = sum(self.sizes)
-        self.even = min(self.sizes) == max(self.sizes)
+        self.even = self.sizes.count(self.local) == len(self.sizes)
         self.has_stand_in = not self.even and 0 in self.sizes
         #: Times this, and averaged over ranks, each rank's mean adds up to the mean over the batch.
         self.weight = 1.0 if self.even else self.local * len(self.sizes) / self.total

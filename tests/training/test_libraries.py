@@ -11,7 +11,6 @@ import nbddp
 
 def test_a_scripted_model(two):
     def program(prepare):
-        nbddp.prepare(mlp().requires_grad_(False))  # scripting must survive the `no_sync` that this grants
         return fit(*prepare(torch.jit.script(mlp()), loader(22, 7)))
 
     matches_one_process(two, program)

@@ -447,6 +447,21 @@ def test_a_wrapper_that_was_rebuilt_as_after_a_failure(three, live, higher_order
     matches_one_process(three, program)
 
 
+def test_torch_compile_splits_its_graph_at_ddp_s_buckets(two):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x)))
+
+    def count_graphs(wrap):
+        graphs = []
+        torch.compiler.reset()
+        net = wrap(Model(*(nn.Linear(600, 600) for _ in range(3))), bucket_cap_mb=1)
+        torch.compile(net, backend=lambda graph, _: graphs.append(graph) or graph.forward)(torch.ones(1, 600))
+        return len(graphs)
+
+    assert two.run(count_graphs, nbddp.prepare) == two.run(count_graphs, nn.parallel.DistributedDataParallel) > [1, 1]
+
+
 @pytest.mark.parametrize("where", ["before", "after", "step"])
 def test_torch_compile(two, where):
     def program(prepare):

@@ -1,6 +1,5 @@
 """A prepared model looks like the model, evaluates alone, and refuses bad input alike on every rank."""
 
-import copy
 import gc
 import io
 import pickle
@@ -140,8 +139,7 @@ def test_replicas_start_equal_even_with_nothing_to_train(two):
     def weights():
         torch.manual_seed(nbddp.rank())
         student, teacher = nbddp.prepare(mlp(), mlp().requires_grad_(False))
-        with teacher.no_sync():
-            return [net[0].weight.tolist() for net in (student, teacher)]
+        return [net[0].weight.tolist() for net in (student, teacher)]
 
     first, second = two.quietly(weights)
     assert first == second
@@ -198,11 +196,13 @@ def test_join_still_works(two):
     assert first == second
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_plain_process_is_a_world_of_one():
     model, batches = mlp(), loader()
     net, split = nbddp.prepare(nn.DataParallel(model), batches, find_unused_parameters=True)
-    assert net is model and "no_sync" not in vars(model) and not hasattr(mlp(), "no_sync")
-    assert not hasattr(copy.deepcopy(model), "no_sync")
+    assert net is model and b"nbddp" not in pickle.dumps(model) and not hasattr(mlp(), "no_sync")
+    x = torch.ones(1, 4).double()
+    assert torch.jit.script(model)(x) == torch.compile(model, backend="eager")(x) == model(x)
     with net.no_sync():
         assert sum(mse(net(x), y).ndim + split.global_samples for x, y in split) == 37
     assert (nbddp.rank(), nbddp.local_rank(), nbddp.world_size()) == (0, 0, 1)
