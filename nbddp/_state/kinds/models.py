@@ -2,67 +2,61 @@
 
 from __future__ import annotations
 
-import sys
-from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from nbddp._protocol.records import Record, Trait
+from nbddp._state.kinds import attachments, sharded, shards
 from nbddp._state.kinds.objects import NEW, Objects
 
 if TYPE_CHECKING:
     from nbddp._state.patch import Patch
 
-#: A dozen of these are empty in nearly every module, and records for them would be most of a model's cost.
-_HOOK_TABLES = frozenset(name for name, value in vars(torch.nn.Module()).items() if isinstance(value, OrderedDict))
-_HOOK_TABLES -= {"_parameters", "_buffers", "_modules"}
-_FSDP_ATTRIBUTES = ("__composable_api_", "_is_fsdp_managed_module", "_fsdp_use_orig_params")
-
-
-def is_fully_sharded(module: Any) -> bool:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
-
-
-def _is_fsdp_hook(hook: Any) -> bool:
-    return getattr(getattr(hook, "func", hook), "__module__", "").startswith("torch.distributed.fsdp")
+_RECIPE = "_nbddp_sharding"
 
 
 class _Modules(Objects):
     def reduced(self, obj: Any) -> Any:
-        if is_fully_sharded(obj):
-            obj.reshard()
-            make, args, state, rest = NEW, (type(obj).__bases__[1],), dict(vars(obj)), []
-            for name in ("_forward_hooks", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
-                hooks = vars(obj)[name.removesuffix("_with_kwargs")]
-                state[name] = OrderedDict(item for item in state[name].items() if not _is_fsdp_hook(hooks[item[0]]))
+        rest: list[Any] = []
+        if sharded.is_fully_sharded(obj):  # its class is made up, and has the module's own as its last base
+            make, args, state = NEW, (type(obj).__bases__[-1],), dict(vars(obj))
+            state.pop("_compiled_call_impl", None)
+            if state.get("_trainer") is not None and "_jit_is_scripting" in state:  # as Lightning itself would
+                state["_trainer"] = None
         elif "parametrizations" in vars(obj).get("_modules", ()):  # torch forbids pickling, as the class is made up
-            make, args, state, rest = NEW, (type(obj),), dict(vars(obj)), []
+            make, args, state = NEW, (type(obj),), dict(vars(obj))
         else:
             make, args, state, *rest = *super().reduced(obj), None
         if type(state) is dict:
-            state = {name: value for name, value in state.items() if name not in _HOOK_TABLES or value}
-            if "_is_fsdp_managed_module" in state:
-                state = {name: value for name, value in state.items() if not name.startswith(_FSDP_ATTRIBUTES)}
-                for name in ("_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"):
-                    state.pop(name, None)
+            state = attachments.without(state)
+            if recipe := _recipe_of(obj):
+                state[_RECIPE] = tuple(recipe)
         return make, args, state, *rest
 
     def traits(self, obj: Any) -> int:
-        return Trait.TRAINABLE | (Trait.SHARDED if is_fully_sharded(obj) else 0)
+        return Trait.TRAINABLE | (Trait.SHARDED if _recipe_of(obj) or sharded.is_fully_sharded(obj) else 0)
 
     def set_state(self, obj: Any, state: Any) -> None:
         if type(state) is dict:
-            if "_is_fsdp_managed_module" in vars(obj):
-                state = {name: value for name, value in state.items() if name not in _HOOK_TABLES}
-            state = {name: vars(obj).get(name, OrderedDict()) for name in sorted(_HOOK_TABLES)} | state
+            if recipe := state.pop(_RECIPE, None):
+                sharded.recipes[obj] = sharded.Recipe(*recipe)
+            elif _recipe_of(obj) and not sharded.is_fully_sharded(obj):
+                del sharded.recipes[obj]
+            state = attachments.with_own(obj, state)
         super().set_state(obj, state)
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
-        if old is not None and "_is_fsdp_managed_module" in vars(obj):
-            old = old._replace(attributes=None)  # its hook tables are FSDP's, and stay
+        present = {name: vars(obj)[name] for name in attachments.HOOK_TABLES if old and vars(obj).get(name)}
         super().fill(obj, state, record, patch, old)
+        if present:  # filling has dropped the tables that the other side has emptied
+            vars(obj).update(attachments.own_hooks_among(present, vars(obj)))
+        if not patch.table.in_notebook and _recipe_of(obj) and not sharded.is_fully_sharded(obj):
+            patch.at_end(lambda: sharded.restore(patch, obj), last=True)
+
+
+def _recipe_of(module: Any) -> sharded.Recipe | None:
+    return sharded.recipes.get(module) if sharded.recipes and type(module).__hash__ else None
 
 
 class _Optimizers(Objects):
@@ -77,6 +71,8 @@ class _Optimizers(Objects):
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
         super().fill(obj, state, record, patch, old)
         patch.optimizers.append(obj)
+        if not patch.table.in_notebook and shards.may_exist():
+            patch.at_end(lambda: sharded.follow_parameters(patch), last=True)
 
 
 def follow_parameters(optimizer: Any, patch: Patch) -> None:
@@ -85,7 +81,9 @@ def follow_parameters(optimizer: Any, patch: Patch) -> None:
         for parameter in group["params"]:
             for name, value in optimizer.state.get(parameter, {}).items():
                 follows = name != "step" or group.get("fused") or group.get("capturable")
-                if follows and isinstance(value, torch.Tensor) and value.device != parameter.device:
+                if not follows or not isinstance(value, torch.Tensor) or shards.is_shard(value):
+                    continue
+                if value.device != parameter.device and not shards.is_shard(parameter):
                     patch.move(value, str(parameter.device))
 
 

@@ -5,12 +5,14 @@ No collective is involved, so a sharded model comes back even from a cell that f
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from nbddp import _host
 from nbddp._protocol.records import Kind, Record
 from nbddp._state import devices
 from nbddp._state.kinds.base import Handler, Parts
@@ -25,31 +27,57 @@ def is_shard(obj: Any) -> bool:
     return module is not None and isinstance(obj, module.DTensor)
 
 
+def may_exist() -> bool:
+    return "torch.distributed.tensor" in sys.modules
+
+
+def _has_plain_parts(t: Any) -> bool:
+    """Whether each rank's part is one block of the whole. FSDP over tensor parallelism splits a block again."""
+    for index, placement in enumerate(t.placements):
+        kind = type(placement).__name__
+        if kind == "_StridedShard":
+            later = enumerate(t.placements[index + 1 :], index + 1)
+            sizes = [t.device_mesh.size(i) for i, other in later if getattr(other, "dim", None) == placement.dim]
+            if placement.split_factor != math.prod(sizes):
+                return False
+        elif kind not in ("Shard", "Replicate"):
+            return False
+    return True
+
+
 def _region(t: Any) -> tuple[slice, ...]:
     """Where this rank's part lies in the whole."""
-    from torch.distributed.tensor import Replicate, Shard
-    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
-
-    if any(type(placement) not in (Shard, Replicate) for placement in t.placements):
+    if not _has_plain_parts(t):
         raise TypeError(f"a DTensor placed as {t.placements} has no plain parts; call .full_tensor() on it")
-    shape, offset = compute_local_shape_and_global_offset(t.shape, t.device_mesh, t.placements)
-    return tuple(slice(start, start + length) for start, length in zip(offset, shape, strict=False))
+    coordinate = t.device_mesh.get_coordinate()
+    if coordinate is None:
+        return (slice(0, 0),) * t.ndim
+    spans = [range(length) for length in t.shape]
+    splits = [(index, placement) for index, placement in enumerate(t.placements) if hasattr(placement, "dim")]
+    for index, placement in sorted(splits, key=lambda split: type(split[1]).__name__ == "_StridedShard"):
+        step = -(-len(spans[placement.dim]) // t.device_mesh.size(index))  # as torch.chunk splits
+        spans[placement.dim] = spans[placement.dim][step * coordinate[index] : step * (coordinate[index] + 1)]
+    if math.prod(map(len, spans)) != t._local_tensor.numel():
+        raise TypeError("its parts are not of the sizes that torch would give them; call .full_tensor() on it")
+    return tuple(slice(span.start, span.stop) for span in spans)
 
 
 class _Shards(Handler):
     def describe(self, obj: Any, scan: Scan) -> Parts:
-        local = obj._local_tensor.detach().contiguous()
+        local = obj._local_tensor.detach()
+        local = (local.wait() if type(local).__name__ == "AsyncCollectiveTensor" else local).contiguous()
         content = devices.source(local.reshape(-1).view(torch.uint8))
         shell = (isinstance(obj, torch.nn.Parameter), obj.dtype, tuple(obj.shape))
         leaf = obj.is_leaf
-        state = (_region(obj), tuple(local.shape), leaf and obj.requires_grad, obj.grad if leaf else None)
+        grad = obj.grad if leaf and (not is_shard(obj.grad) or _has_plain_parts(obj.grad)) else None
+        state = (_region(obj), tuple(local.shape), leaf and obj.requires_grad, grad)
         return Parts(Kind.SHARD, shell, state, content=content)
 
     def create(self, shell: Any, record: Record, patch: Patch) -> Any:
         if not patch.table.in_notebook:
             raise TypeError("one rank's part of a DTensor cannot be given to another rank")
         is_parameter, dtype, shape = shell
-        whole = torch.zeros(shape, dtype=dtype)
+        whole = torch.zeros(shape, dtype=dtype, device="cpu")
         return torch.nn.Parameter(whole, requires_grad=False) if is_parameter else whole
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
@@ -58,7 +86,8 @@ class _Shards(Handler):
         if is_shard(obj):  # a rank is being given back a part of its own
             obj._local_tensor.detach().copy_(_part(record, obj.dtype, state[1], patch))
         else:
-            for variant, (region, shape, _, _) in patch.variants(record):
+            # The first rank's go last, and so win where several ranks hold the same part.
+            for variant, (region, shape, _, _) in reversed(list(patch.variants(record))):
                 if variant.blobs[0].size:
                     obj.detach()[region] = _part(variant, obj.dtype, shape, patch)
         obj.requires_grad_(state[2])
@@ -81,6 +110,13 @@ def part_of(like: Any, whole: torch.Tensor) -> Any:
 
 def take_part(t: Any, whole: torch.Tensor, grad: Any, requires_grad: bool) -> None:
     """The notebook changed the whole tensor; keep the sharding, and take this rank's part of the change."""
+    if whole.shape != t.shape or whole.dtype != t.dtype:
+        _host.current.notice(
+            f"a sharded tensor of {tuple(t.shape)} {t.dtype} became {tuple(whole.shape)} {whole.dtype} in the "
+            "notebook, which its shards cannot follow. `%ddp restart` shards it afresh."
+        )
+    if whole.shape != t.shape:
+        return
     t._local_tensor.detach().copy_(whole[_region(t)])
     t.requires_grad_(requires_grad)
     t.grad = grad if grad is None or is_shard(grad) else part_of(t, grad)

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._protocol.records import Kind, Record, Trait
+from nbddp._state.kinds import prepared
 from nbddp._state.kinds.base import Handler, Parts, as_dict, items_of
 
 if TYPE_CHECKING:
@@ -148,6 +149,8 @@ class _Wrappers(Handler):
 
     def create(self, shell: Any, record: Record, patch: Patch) -> Any:
         inner, cls, options, *hooks = shell
+        if cls is prepared.Vacancy:
+            return prepared.vacancy(inner, patch)
         if cls is None:
             with contextlib.suppress(Exception):
                 return pickle.loads(options)(inner)
