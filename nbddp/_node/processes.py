@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 def adopt_orphans() -> bool:
     """Become the parent of every descendant that loses its own. Forked ranks do so on purpose."""
-    return sys.platform == "linux" and ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
+    return sys.platform == "linux" and not ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def start(module: str, args: Sequence[object], env: dict[str, str], fds: Sequence[int], output: int) -> int:

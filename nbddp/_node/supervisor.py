@@ -28,6 +28,7 @@ from nbddp._node.streams import Log
 from nbddp._protocol import messages as m
 from nbddp._protocol import sizes
 from nbddp._protocol.channel import Channel, File, Link, LocalChannel
+from nbddp._protocol.shipping import MODULES_FOLDER
 
 _TICK = 0.03
 _STATUS_EVERY = 0.2
@@ -109,13 +110,17 @@ class Supervisor:
                     rank.signal(message.how)
             case m.Segment():
                 self._segments[message.id] = files[0]
+                if not isinstance(self._kernel.channel, LocalChannel):
+                    self._kernel.send(m.Stored(message.id))
+            case m.Arriving() | m.Stored():  # the channel's own word on a segment that is on its way here
+                self._kernel.send(message)
             case m.GetSegment():
                 self._kernel.send(m.Segment(message.id), [self._segments[message.id]])
             case m.DropSegments():
                 for number in message.ids:
                     self._segments.pop(number, None)
             case m.Configure():
-                self._start_server(msgspec.structs.replace(message, fork=message.fork and self._can_fork))
+                self._configure(msgspec.structs.replace(message, fork=message.fork and self._can_fork))
             case m.Preload() if self._server and self._server.forks:
                 self._server.link.send(message)
             case m.Spawn():
@@ -133,6 +138,14 @@ class Supervisor:
         if number not in self._logs:
             self._logs[number] = Log(self._folder / f"rank-{number}.log")
         return self._logs[number]
+
+    def _configure(self, config: m.Configure) -> None:
+        if config.extend:
+            config.env[MODULES_FOLDER] = str(self._folder / "modules")
+        if self._server and self._server.inventory and self._server.config == config:
+            self._from_server(self._server, self._server.inventory)
+        else:
+            self._start_server(config)
 
     def _start_server(self, config: m.Configure) -> None:
         if self._server:

@@ -19,6 +19,8 @@ _FOR_TRAINING = re.compile(
     r"|TORCH_(LOGS|DISTRIBUTED_DEBUG|CPP_LOG_LEVEL|SHOW_CPP_STACKTRACES)|CUBLAS_WORKSPACE_CONFIG|PYTHONHASHSEED"
     r"|TOKENIZERS_PARALLELISM|MPLBACKEND|PL_(GLOBAL_SEED|SEED_WORKERS)|FI_(PROVIDER|EFA_\w+)"
 )
+#: These describe a machine, whoever set them.
+_OF_A_MACHINE = re.compile(r"\w*PATH|LD_\w+|HOSTNAME|USER|DISPLAY|\w*_VISIBLE_DEVICES|NBDDP_\w+")
 #: Slow to import, and known to start neither CUDA nor a thread, nor to read their rank, when imported.
 _PRELOADED = (
     *("pandas", "scipy.stats", "sklearn", "datasets", "torchvision", "torchmetrics", "accelerate", "transformers"),
@@ -32,6 +34,11 @@ def read_at_start() -> dict[str, str]:
 
 def goes_to_other_machines(name: str, named: Collection[str]) -> bool:
     return name in named or _FOR_TRAINING.fullmatch(name) is not None
+
+
+def holds_anywhere(name: str, value: bytes) -> bool:
+    """Whether a variable that a cell set on another machine means the same on the notebook's."""
+    return not _OF_A_MACHINE.fullmatch(name) and not value.startswith(b"/")
 
 
 def for_other_machines(named: Collection[str]) -> dict[str, str]:

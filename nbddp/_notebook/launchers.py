@@ -6,7 +6,7 @@ import contextlib
 import os
 import socket
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -25,8 +25,8 @@ class Connection:
 
 
 class Launcher(Protocol):
-    def start(self, say: Callable[[str], None]) -> list[Connection]:
-        """May be interrupted, and may be called again after `stop`."""
+    def start(self, say: Callable[[str], None], kept: Collection[int] = ()) -> dict[int, Connection]:
+        """A new supervisor on every node but the `kept` ones, by index. May be interrupted, and called again."""
 
     def stop(self) -> None:
         """Release what `start` took. The channels are closed by then, and a supervisor ends when its channel does."""
@@ -36,7 +36,8 @@ class LocalLauncher:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def start(self, say: Callable[[str], None]) -> list[Connection]:
+    def start(self, say: Callable[[str], None], kept: Collection[int] = ()) -> dict[int, Connection]:
+        self.stop()
         ours, theirs = socket.socketpair()
         with theirs:
             # In a session of its own: Jupyter sends the stop button's SIGINT to the kernel's whole process group.
@@ -47,7 +48,7 @@ class LocalLauncher:
                 stdout=subprocess.DEVNULL,
                 start_new_session=True,
             )
-        return [Connection(socket.gethostname(), LocalChannel(ours))]
+        return {0: Connection(socket.gethostname(), LocalChannel(ours))}
 
     def stop(self) -> None:
         if self._process:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import re
+import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -39,7 +40,7 @@ class Layout:
 def resolve(wanted: PoolOptions, running: Layout | None, nodes: Mapping[str, Inventory]) -> Layout:
     """`nodes` gives each node's inventory by its name."""
     fewest, inventory = min(nodes.items(), key=lambda item: item[1].gpus)
-    where = f" on {fewest}" if len(nodes) > 1 or fewest != inventory.hostname else ""
+    where = f" on {fewest}" if len(nodes) > 1 or fewest != socket.gethostname() else ""
     if wanted.devices is not None:
         devices = _listed(wanted, inventory.gpus, where)
     elif running and wanted.nprocs in (None, len(running.devices)):
@@ -48,8 +49,8 @@ def resolve(wanted: PoolOptions, running: Layout | None, nodes: Mapping[str, Inv
         devices = ("cpu",) * (wanted.nprocs or _CPU_RANKS)
     elif (wanted.nprocs or 1) > inventory.gpus:
         raise NbddpError(
-            f"{wanted.nprocs or 1} ranks need as many GPUs, and {inventory.gpus} can be seen{where}. Lower -n, let ranks "
-            "share a GPU with --devices 0,0, or use --devices cpu."
+            f"{wanted.nprocs or 1} ranks need as many GPUs, and {inventory.gpus} can be seen{where}. Lower -n, let "
+            "ranks share a GPU with --devices 0,0, or use --devices cpu."
         )
     else:
         devices = tuple(f"cuda:{index}" for index in range(wanted.nprocs or inventory.gpus))
@@ -63,6 +64,13 @@ def resolve(wanted: PoolOptions, running: Layout | None, nodes: Mapping[str, Inv
     if backend == "nccl" and not own_gpus:
         raise NbddpError("NCCL needs a GPU of its own for each rank. Leave --backend out, and gloo is used.")
     return Layout(devices, backend, len(nodes), chosen is not None)
+
+
+def gpus_named(wanted: PoolOptions) -> int | None:
+    """How many GPUs a node must have for `--devices`, if that was given."""
+    if wanted.devices is None:
+        return None
+    return max(int(device.partition(":")[2] or -1) for device in _listed(wanted, sys.maxsize, "")) + 1
 
 
 def _listed(wanted: PoolOptions, gpus: int, where: str) -> tuple[str, ...]:

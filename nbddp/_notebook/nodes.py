@@ -5,7 +5,8 @@ from __future__ import annotations
 import queue
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from nbddp._errors import NbddpError
@@ -47,6 +48,7 @@ class Nodes:
         self.while_waiting: Callable[[], None] = lambda: None
         self.say = say
         self._inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        self._put_back: deque[Event] = deque()
         self.button = StopButton(lambda: self._inbox.put(None))
 
     @property
@@ -55,24 +57,37 @@ class Nodes:
 
     @property
     def is_quiet(self) -> bool:
-        return self._inbox.empty()
+        return self._inbox.empty() and not self._put_back
 
     def connect(self) -> None:
-        self.close()
+        """Start the supervisors that are missing. The others, and all that they hold, are left alone."""
+        kept = {node.index: node for node in self.all if node.alive and not node.trouble}
+        self.drop(node for node in self.all if node.index not in kept)
         try:
             with self.button.armed():
-                connections = self.launcher.start(self.say)
+                connections = self.launcher.start(self.say, kept.keys())
         except BaseException:
-            self.launcher.stop()
+            if not self.all:
+                self.launcher.stop()
             raise
-        self.all = [Node(index, connection, self._inbox) for index, connection in enumerate(connections)]
+        self._remove_folders(node for node in self.all if node.index not in kept)
+        kept.update((index, Node(index, connection, self._inbox)) for index, connection in connections.items())
+        self.all = [kept[index] for index in sorted(kept)]
 
-    def close(self) -> None:
-        nodes, self.all = self.all, []
+    def drop(self, nodes: Iterable[Node]) -> None:
+        """Hang up on these nodes, which ends their supervisors and their ranks."""
         for node in nodes:
             node.link.close()
             self._lost(node)
+
+    def close(self) -> None:
+        nodes, self.all = self.all, []
+        self.drop(nodes)
         self.launcher.stop()
+        self._remove_folders(nodes)
+
+    @staticmethod
+    def _remove_folders(nodes: Iterable[Node]) -> None:
         for node in nodes:
             if node.local and node.inventory:  # a supervisor that was killed leaves it behind
                 shutil.rmtree(node.inventory.folder, ignore_errors=True)
@@ -83,6 +98,9 @@ class Nodes:
 
     def next(self, timeout: float) -> Event | None:
         """None after the timeout, or at a press of the stop button."""
+        return self._put_back.popleft() if self._put_back else self._take(timeout)
+
+    def _take(self, timeout: float) -> Event | None:
         try:
             event = self._inbox.get(timeout=timeout) if timeout > 0 else self._inbox.get_nowait()
         except queue.Empty:
@@ -97,7 +115,7 @@ class Nodes:
 
     def catch_up(self) -> None:
         """Take in what has happened since the last cell."""
-        while not self._inbox.empty():
+        while not self.is_quiet:
             self.next(0)
 
     def until(
@@ -117,6 +135,15 @@ class Nodes:
     def wait(self, done: Callable[[], object], seconds: float | None, what: str, stoppable: bool = True) -> None:
         for _ in self.until(done, seconds, what, stoppable):
             pass
+
+    def wait_aside(self, done: Callable[[], object]) -> None:
+        """Wait in the middle of a cell, whose loop still gets every event afterwards, and any press of the button."""
+        while not done():
+            if self.button.presses:
+                raise NbddpError("The transfer was stopped.")
+            if event := self._take(0.05):
+                self._put_back.append(event)
+            self.while_waiting()
 
     def _keep_track(self, event: Event) -> None:
         match event.message:

@@ -17,6 +17,7 @@ import cloudpickle
 from nbddp._errors import NbddpError
 from nbddp._notebook import environment
 from nbddp._notebook.board import name_ranks
+from nbddp._notebook.clusters import absences
 from nbddp._notebook.layout import Layout, plugin_for
 from nbddp._notebook.nodes import Event, Node, Nodes, Overdue
 from nbddp._notebook.settings import Settings
@@ -34,7 +35,7 @@ class StartError(NbddpError):
 
 class Pool:
     def __init__(self, nodes: Nodes, settings: Settings) -> None:
-        self.nodes, self._settings = nodes, settings
+        self.nodes, self.settings = nodes, settings
         self.layout: Layout | None = None
         self.alive: set[int] = set()
         self.pids: dict[int, int] = {}
@@ -78,8 +79,8 @@ class Pool:
             node.link.send(m.Signal(there, how))  # type: ignore[arg-type]
 
     def _wanted(self) -> tuple[dict[str, str], bool]:
-        fork = self._settings.start_method == "fork" or (
-            self._settings.start_method == "auto" and sys.platform == "linux"
+        fork = self.settings.start_method == "fork" or (
+            self.settings.start_method == "auto" and sys.platform == "linux"
         )
         return environment.read_at_start(), fork
 
@@ -96,21 +97,26 @@ class Pool:
 
     def warm_up(self) -> None:
         """Have a fork server on its way for today's environment. It does not wait."""
+        before = list(self.nodes.all)
         if not self.nodes.healthy:
             self.nodes.connect()
-        elif self._started_with == self._wanted():
-            return
-        self._configure()
+        if self._started_with != self._wanted():
+            self._configure(self.nodes.all)
+        elif new := [node for node in self.nodes.all if node not in before]:
+            self._configure(new)
 
-    def _configure(self) -> None:
+    def configuration(self, local: bool) -> m.Configure:
+        variables = dict(os.environ) if local else environment.for_other_machines(self.settings.env)
+        return m.Configure(self._own_variables | variables, self._wanted()[1], extend=not local)
+
+    def _configure(self, nodes: Iterable[Node]) -> None:
         self._started_with, self._preloaded = self._wanted(), set()
-        for node in self.nodes.all:
+        for node in nodes:
             node.inventory = None
-            variables = dict(os.environ) if node.local else environment.for_other_machines(self._settings.env)
-            node.link.send(m.Configure(self._own_variables | variables, self._started_with[1], extend=not node.local))
+            node.link.send(self.configuration(node.local))
 
     def preload(self) -> None:
-        if self._settings.preload and (
+        if self.settings.preload and (
             modules := [n for n in environment.worth_preloading() if n not in self._preloaded]
         ):
             self._preloaded.update(modules)
@@ -121,7 +127,7 @@ class Pool:
         self.warm_up()
         nodes = self.nodes
         done = lambda: not nodes.healthy or all(node.inventory for node in nodes.all)  # noqa: E731
-        nodes.wait(done, self._settings.start_timeout, "Importing torch for the ranks")
+        nodes.wait(done, self.settings.start_timeout, "Importing torch for the ranks")
         for node in nodes.all:
             if not node.alive or node.trouble:
                 raise StartError(f"The pool could not start on {node.name}: {node.trouble or 'its supervisor ended.'}")
@@ -133,10 +139,12 @@ class Pool:
             self.stop_ranks()
         if self.joined and len(self.alive) == layout.size:
             return
+        if not self.nodes.healthy:  # a node that is still away is no reason to end the others' ranks
+            self.inventories()
         try:
             if self.alive:
                 try:
-                    self._start(layout, _REJOIN if layout.backend == "gloo" else self._settings.start_timeout)
+                    self._start(layout, _REJOIN if layout.backend == "gloo" else self.settings.start_timeout)
                     return
                 except (Overdue, StartError):
                     self.nodes.say("the ranks could not form a group again, so all of them were replaced.")
@@ -156,14 +164,14 @@ class Pool:
             and "NCCL_P2P_DISABLE" not in {*os.environ, *self._own_variables}
         )
         try:
-            self._start(layout, min(self._settings.start_timeout, _FIRST_NCCL_TRY if may_retry else float("inf")))
+            self._start(layout, min(self.settings.start_timeout, _FIRST_NCCL_TRY if may_retry else float("inf")))
         except (Overdue, StartError) as error:
             if not may_retry:
                 raise StartError(f"{error} `%ddp doctor` may say why.") from None
             self.nodes.say(f"{error} Trying once more with NCCL_P2P_DISABLE=1, which some pairs of GPUs need.")
             self.kill_ranks()
             self._own_variables["NCCL_P2P_DISABLE"] = "1"
-            self._configure()
+            self._configure(self.nodes.all)
             try:
                 self._start_afresh(layout)
             except BaseException:
@@ -180,14 +188,21 @@ class Pool:
             self._last_exit = None
             for node, ranks in self.by_node(missing).items():
                 node.link.send(m.Spawn([self._spec(rank, node, layout) for rank in ranks]))
-            self._gather(m.Ready, missing, self._settings.start_timeout, "Starting the ranks")
+            self._gather(m.Ready, missing, self.settings.start_timeout, "Starting the ranks")
         self.join(layout.size, patience)
 
     def _spec(self, rank: int, node: Node, layout: Layout) -> m.RankSpec:
         count = len(layout.devices)
-        threads = max((node.inventory.cores if node.inventory else 1) // count, 1)
+        hosts = [other.inventory.hostname for other in self.nodes.all if other.inventory]
+        threads = (
+            max(node.inventory.cores // (count * hosts.count(node.inventory.hostname)), 1) if node.inventory else 1
+        )
         place = (rank, rank % count, layout.size, count, node.index, layout.nodes)
-        return m.RankSpec(*place, layout.device_of(rank), threads, self._run_id, node.address)
+        return m.RankSpec(*place, layout.device_of(rank), threads, self._run_id, self._address_of(node))
+
+    def _address_of(self, node: Node) -> str:
+        """Ranks that are all on one node open no port to the network, wherever the node is."""
+        return node.address if len(self.nodes.all) > 1 else "127.0.0.1"
 
     def join(self, size: int, patience: float = _REJOIN) -> None:
         """Form a new group of the first `size` ranks, through a new store."""
@@ -199,7 +214,7 @@ class Pool:
         reported = [group for groups in self._subgroups.values() for group in groups]
         groups = sorted({g for g in reported if reported.count(g) == len(g.members) and size == self.layout.size})
         plugin = plugin_for(self.layout.backend)
-        order = m.Join(self.nodes.all[0].address, listening.port, self.layout.backend, size, groups)
+        order = m.Join(self._address_of(self.nodes.all[0]), listening.port, self.layout.backend, size, groups)
         order.plugin = cloudpickle.dumps(plugin) if plugin else b""
         self.tell(range(size), order)
         self._gather(m.Joined, range(size), patience, f"Forming the {self.layout.backend} group")
@@ -216,7 +231,8 @@ class Pool:
                 answers.update(dict.fromkeys(event.ranks, event.message))
         if len(answers) < len(ranks):
             exited = self._last_exit
-            how = f"rank {exited.rank} {how_it_ended(exited)}.\n{exited.last_output}" if exited else "a node was lost."
+            lost = ", ".join(node.name for node in self.nodes.all if not node.alive) or "a node"
+            how = f"rank {exited.rank} {how_it_ended(exited)}.\n{exited.last_output}" if exited else f"{lost} was lost."
             raise StartError(f"{what} failed: {how}".strip())
         return answers
 
@@ -225,7 +241,11 @@ class Pool:
         try:
             self.nodes.wait(lambda: not self.alive, 4, "Ending the ranks", stoppable=False)
         except Overdue:  # stuck in a driver, or not yet forked: leave them to their supervisor's end
-            self.nodes.close()
+            self.give_up_on(self.alive)
+
+    def give_up_on(self, ranks: Iterable[int]) -> None:
+        """For ranks that even a kill does not end. Only their own nodes are let go."""
+        self.nodes.drop(self.by_node(ranks))
 
     def stop_ranks(self) -> None:
         self.kill_ranks()
@@ -238,6 +258,9 @@ class Pool:
             case m.Report() as report:
                 self.joined &= not report.broken
                 self._subgroups.update(dict.fromkeys(event.ranks, report.groups) if report.groups is not None else {})
+            case m.Failed(failure=failure) if not event.node.local:
+                if explanation := absences.explain(failure, event.node.name):
+                    self.nodes.say(explanation)
             case m.Exited() as exited:
                 if exited.rank not in self._killed:
                     self._last_exit = self._last_exit or exited
@@ -246,7 +269,12 @@ class Pool:
                 self._lose([exited.rank])
             case None if self.layout:
                 ranks = [rank for rank in self.alive if self.layout.node_of(rank) == event.node.index]
-                if event.node in self.nodes.all and not self.busy:
+                if event.node in self.nodes.all and not event.node.local:
+                    self.nodes.say(
+                        f"node {event.node.name} was lost{f' with {name_ranks(ranks)}' if ranks else ''}: its "
+                        "supervisor ended or was cut off. `%ddp restart` carries on when it is back."
+                    )
+                elif event.node in self.nodes.all and not self.busy:
                     self.nodes.say(f"the supervisor on {event.node.name} was lost with its ranks; they are replaced.")
                 self._lose(ranks)
 

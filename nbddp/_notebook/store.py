@@ -35,6 +35,13 @@ class Store:
         self._next = 0
         self._fetching: Counter[int] = Counter()
         self._getting: dict[int, Node] = {}
+        #: The segments that are crossing the network to a node, and how much of each crossing is done.
+        self._sending: set[tuple[Node, int]] = set()
+        self._crossed: Counter[tuple[Node, int]] = Counter()
+        self._sizes: dict[int, int] = {}
+        self._refusal = ""
+        #: For a blob in a segment on another machine: the ranks that had it, to turn to if that machine is lost.
+        self._spares: dict[bytes, dict[int, Key]] = {}
         self._moved: Callable[[int], None] = lambda count: None
         pool.nodes.listeners.append(self._keep_track)
 
@@ -84,7 +91,9 @@ class Store:
             if digest not in self.places:
                 self.places[digest] = place
                 self._blobs_in[place.segment] += 1
-            self.holders.pop(digest, None)
+            self._sizes[place.segment] = max(self._sizes.get(place.segment, 0), place.offset + place.size)
+            if (ranks := self.holders.pop(digest, None)) and len(self._pool.nodes.all) > 1:
+                self._spares[digest] = ranks
         self._drop({place.segment for place in places.values()})
 
     def release(self, digests: Iterable[bytes]) -> None:
@@ -92,6 +101,7 @@ class Store:
         for digest in digests:
             self.inline.pop(digest, None)
             self.holders.pop(digest, None)
+            self._spares.pop(digest, None)
             if place := self.places.pop(digest, None):
                 self._blobs_in[place.segment] -= 1
                 emptied.add(place.segment)
@@ -102,6 +112,8 @@ class Store:
         for number in unused:
             self._files.pop(number, None)
             self._blobs_in.pop(number, None)
+            self._sizes.pop(number, None)
+            self._getting.pop(number, None)
         for node in self._pool.nodes.all:
             if there := node.segments & unused:
                 node.segments -= there
@@ -119,7 +131,32 @@ class Store:
                 for rank, order in orders.items():
                     self._fetching[rank] += 1
                     self._pool.tell([rank], order)
-                self._pool.nodes.wait(lambda: not +self._fetching and not self._getting, None, "Fetching results")
+                self._wait(lambda: not +self._fetching and not self._getting)
+        if not on_disk:
+            self._get(self._worth_a_copy({self.places[digest].segment for digest in missing if digest in self.places}))
+
+    def _worth_a_copy(self, segments: set[int]) -> set[int]:
+        """Results are safe from the loss of their node only in the kernel. It takes as much as a result may have."""
+        room, chosen = self._pool.settings.max_return_bytes, set()
+        for number in sorted(segments - self._files.keys(), key=self._sizes.__getitem__):
+            if (room := room - self._sizes[number]) >= 0:
+                chosen.add(number)
+        return chosen
+
+    def _wait(self, done: Callable[[], object]) -> None:
+        """Whatever ends the wait also ends the transfers over the network."""
+        nodes = self._pool.nodes
+        try:
+            if self._pool.busy:
+                nodes.wait_aside(done)
+            else:
+                nodes.wait(done, None, "Moving data")
+        finally:
+            for node, number in {*self._sending, *((node, n) for n, node in self._getting.items() if not node.local)}:
+                node.link.send(m.Cancel([number]))
+                self._getting.pop(number, None)
+            self._sending.clear()
+            self._crossed.clear()
 
     def _orders(self, sizes: dict[bytes, int], tried: set[tuple[bytes, int]], on_disk: bool) -> dict[int, m.Fetch]:
         orders: dict[int, m.Fetch] = {}
@@ -144,11 +181,13 @@ class Store:
 
     def _get(self, segments: set[int]) -> None:
         if missing := segments - self._files.keys():
-            total = sum(place.size for place in self.places.values() if place.segment in missing)
-            with self._moving("fetching", total):
+            self._refusal = ""
+            with self._moving("fetching", sum(self._sizes[number] for number in missing)):
                 for number in missing - self._getting.keys():
                     self._ask_for(number, next(node for node in self._pool.nodes.all if number in node.segments))
-                self._pool.nodes.wait(lambda: not self._getting, None, "Fetching results")
+                self._wait(lambda: not self._getting or self._refusal)
+            if self._refusal:
+                raise NbddpError(f"The kernel's machine has no room for the results: {self._refusal}.")
 
     def _ask_for(self, number: int, node: Node) -> None:
         self._getting[number] = node
@@ -160,8 +199,27 @@ class Store:
         self._get({number for _, number in lacking})
         for node, number in lacking:
             if number in self._files:
-                node.segments.add(number)
                 node.link.send(m.Segment(number), [self._files[number]])
+                if node.local:
+                    node.segments.add(number)
+                else:
+                    self._sending.add((node, number))
+        if self._sending:
+            self._await_arrival({node for node, _ in self._sending})
+
+    def _await_arrival(self, nodes: Collection[Node]) -> None:
+        self._refusal = ""
+        with self._moving("sending", sum(self._sizes[number] for _, number in self._sending)):
+            self._wait(lambda: not self._sending or self._refusal or not all(node.alive for node in nodes))
+        if lost := ", ".join(node.name for node in nodes if not node.alive):
+            raise NbddpError(f"{lost} was lost while the cell's data was being sent, so the cell did not run.")
+        if self._refusal:
+            raise NbddpError(f"The cell's data could not be stored, so the cell did not run: {self._refusal}.")
+
+    def _advance(self, node: Node, number: int, size: int) -> None:
+        if (node, number) in self._sending or (self._getting.get(number) is node and not node.local):
+            self._moved(size - self._crossed[node, number])
+            self._crossed[node, number] = size
 
     def rescue(self) -> None:
         """Copy to the kernel what only the nodes hold, before they are let go."""
@@ -169,6 +227,8 @@ class Store:
 
     def lose(self, rank: int) -> None:
         self._fetching.pop(rank, None)
+        for ranks in self._spares.values():
+            ranks.pop(rank, None)
         for digest, ranks in list(self.holders.items()):
             if ranks.pop(rank, None) is not None and not ranks:
                 del self.holders[digest]
@@ -185,7 +245,18 @@ class Store:
                 self._moved(sum(place.size for place in places.values()))
                 for number in numbers & node.segments if node.local else ():  # costs nothing, and outlives the node
                     self._ask_for(number, node)
+            case m.Arriving(number, size):
+                self._advance(node, number, size)
+            case m.Stored(number, error) if error:
+                if (node, number) in self._sending or number in self._getting:
+                    self._refusal = f"{error}, on {node.name}" if (node, number) in self._sending else error
+            case m.Stored(number):
+                self._advance(node, number, self._sizes.get(number, 0))
+                self._sending.discard((node, number))
+                node.segments.add(number)
+                self._drop({number})  # it may have arrived after all, and be of no more use
             case m.Segment(number):
+                self._advance(node, number, self._sizes.get(number, 0))
                 self._getting.pop(number, None)
                 if number in self._blobs_in:
                     self._files[number] = event.files[0]
@@ -193,4 +264,6 @@ class Store:
                 self._getting = {number: asked for number, asked in self._getting.items() if asked is not node}
                 there, node.segments = node.segments, set()
                 gone = there.difference(self._files, *(other.segments for other in self._pool.nodes.all))
-                self.release([digest for digest, place in self.places.items() if place.segment in gone])
+                lost = {d: self._spares.get(d) for d, place in self.places.items() if place.segment in gone}
+                self.release(lost)
+                self.holders.update((digest, ranks) for digest, ranks in lost.items() if ranks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import json
 import os
@@ -11,18 +12,22 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbddp._notebook import environment
+from nbddp._notebook.clusters.modules import Modules
+from nbddp._protocol import shipping
 from nbddp._state import ambient
-from nbddp._state.origins import is_library
+from nbddp._state.origins import is_library, is_library_file
 from nbddp._state.seeding import SeedWatch
 
 _OF_THIS_MACHINE = ("cwd", "path")
 #: Libraries set these as they are imported on a rank, which is no reason to change the notebook's.
 _ONE_WAY = ("logging", "warnings")
 _GPU = "random:gpu"
+_NOTHING: dict[str, bytes] = {}
 
 
 class Surroundings:
     def __init__(self) -> None:
+        #: What each rank has. Ranks that have the same share one dict, so the work goes by nodes and not by ranks.
         self._known: dict[int, dict[str, bytes]] = {}
         #: Items of libraries that the kernel has not imported, as rank 0 left them.
         self._kept: dict[str, bytes] = {"seed": str(random.SystemRandom().getrandbits(32)).encode()}
@@ -31,6 +36,10 @@ class Surroundings:
         self._torch_seed: int | None = None
         self._watch = SeedWatch(self._reseeded)
         self._specs: dict[str, Any] = {}
+        self._modules = Modules()
+        #: The environment variables that the user has named: in the settings, or by setting them in a cell.
+        self._named: Collection[str] = ()
+        self._set_by_cells: set[str] = set()
 
     def close(self) -> None:
         self._watch.stop()
@@ -53,23 +62,59 @@ class Surroundings:
         if self._own and _torch_seed() != self._torch_seed:
             self._reseeded("random:torch")
         here = self._kept | ambient.snapshot()
-        elsewhere = {} if all(ranks.values()) else {n: v for n, v in here.items() if _crosses(n, named)}
         always = {"reloaded": json.dumps(self._reloaded()).encode()} | ({"autoreload": b"on"} if autoreload else {})
-        lacking = {}
+        self._named = named
+        elsewhere = {} if all(ranks.values()) else self._for_other_machines(here, imports)
+        before, lacking = dict(self._known), {}
+        alike: dict[tuple[int, bool], dict[str, bytes]] = {}
         for rank, local in ranks.items():
             own = {
                 name: states[rank] for name, states in self._own.items() if rank in states and (rank or name == _GPU)
             }
-            wanted = (here if local else elsewhere) | own
-            lacking[rank] = ambient.difference(wanted, self._known.get(rank, {})) | always
+            wanted, known = here if local else elsewhere, before.get(rank, _NOTHING)
+            if own:
+                wanted = wanted | own
+                lacking[rank] = ambient.difference(wanted, known) | always
+            elif (id(known), local) in alike:
+                lacking[rank] = alike[id(known), local]
+            else:
+                lacking[rank] = alike[id(known), local] = ambient.difference(wanted, known) | always
             self._known[rank] = wanted
         return lacking
 
+    def _for_other_machines(self, here: Mapping[str, bytes], imports: Collection[str]) -> dict[str, bytes]:
+        named = {*self._named, *self._set_by_cells}
+        items = {name: value for name, value in here.items() if _crosses(name, named)}
+        # Any value may be pickled by the name of its class's module, so all the user's loaded modules go.
+        loaded = {name.partition(".")[0] for name, spec in self._specs.items() if spec}
+        items |= self._modules.items({*imports, *loaded})
+        own_path = [entry for entry in map(str, sys.path) if not is_library_file(os.path.join(entry, ""))]
+        items[shipping.SEARCH_PATH] = json.dumps(own_path).encode()
+        with contextlib.suppress(OSError):
+            items[shipping.FOLDER] = json.dumps(os.getcwd()).encode()
+        return items
+
+    def _comes_back(self, item: str, value: bytes, local: bool) -> bool:
+        if item.startswith("seeded ") or item in (*_ONE_WAY, _GPU):
+            return False
+        if local or _crosses(item, {*self._named, *self._set_by_cells}):
+            return True
+        variable = ambient.variable_of(item)
+        return variable is not None and environment.holds_anywhere(variable, value[1:])
+
     def incoming(self, reports: Mapping[int, Mapping[str, bytes]], lead: int, local: bool, keep: bool = True) -> None:
         """The notebook takes the lead's changes. Without `keep`, the next cell undoes them on the ranks instead."""
-        led = {name: value for name, value in reports.get(lead, {}).items() if keep and _comes_back(name, local)}
+        led = {n: v for n, v in reports.get(lead, {}).items() if keep and self._comes_back(n, v, local)}
+        self._set_by_cells.update(filter(None, map(ambient.variable_of, led)) if not local else ())
+        before = dict(self._known)
+        alike: dict[tuple[int, int], dict[str, bytes]] = {}
         for rank, report in reports.items():
-            known = self._known.get(rank, {})
+            if not report or rank not in before:
+                continue
+            if (likeness := (id(before[rank]), id(report))) in alike:
+                self._known[rank] = alike[likeness]
+                continue
+            known = self._known[rank] = alike[likeness] = dict(before[rank])
             for name, value in report.items():
                 # A rank keeps a variable or a setting that it chose for itself, until the notebook changes it.
                 follows = name.startswith("random:") or (name in _OF_THIS_MACHINE and local) or not keep
@@ -111,7 +156,3 @@ def _torch_seed() -> int | None:
 def _crosses(item: str, named: Collection[str]) -> bool:
     variable = ambient.variable_of(item)
     return environment.goes_to_other_machines(variable, named) if variable else item not in _OF_THIS_MACHINE
-
-
-def _comes_back(item: str, local: bool) -> bool:
-    return not item.startswith("seeded ") and item not in (*_ONE_WAY, _GPU) and (local or _crosses(item, os.environ))

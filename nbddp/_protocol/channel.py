@@ -49,7 +49,7 @@ class LocalChannel:
         sock.set_inheritable(False)
         self.socket = sock
         self._sending = threading.Lock()
-        _open_channels.add(self)
+        close_in_children(sock)
 
     def send(self, message: Message, files: Sequence[File] = ()) -> None:
         body = encode(message)
@@ -123,13 +123,17 @@ class Link:
                 del item  # its files must not stay open until the next message
 
 
-_open_channels: weakref.WeakSet[LocalChannel] = weakref.WeakSet()
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def close_in_children(*sockets: socket.socket) -> None:
+    _open_sockets.update(sockets)
 
 
 def _close_in_child() -> None:
     """A forked child, such as a loader worker, must not keep a channel open: peers exit when theirs closes."""
-    for channel in list(_open_channels):
-        channel.socket.close()
+    for sock in list(_open_sockets):
+        sock.close()
 
 
 if hasattr(os, "register_at_fork"):

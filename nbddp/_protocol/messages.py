@@ -162,6 +162,12 @@ class DropSegments(Message):
     ids: list[int]
 
 
+class Cancel(Message):
+    """Stop sending these segments over the network, in either direction. Those that have arrived stay."""
+
+    ids: list[int]
+
+
 class ReadLog(Message):
     rank: int
 
@@ -183,6 +189,20 @@ class Inventory(Message):
 
 class Trouble(Message):
     text: str
+
+
+class Arriving(Message):
+    """How much of a segment has crossed the network."""
+
+    id: int
+    size: int
+
+
+class Stored(Message):
+    """A segment has crossed the network whole, or there was no room for it."""
+
+    id: int
+    error: str = ""
 
 
 class Spawned(Message):
