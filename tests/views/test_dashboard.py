@@ -121,6 +121,7 @@ def test_the_straggler_is_named_in_every_form(screen):
     screen.open(board := board_of(4, waiting_share=0.8))
     board.rows[2].status.waiting_share = 0.0
     screen.wait(5)
+    assert screen.live.text.count("mostly waiting") == 3
     assert screen.live.text.count("straggler") == 1 and "Rank 2 is the slowest" in screen.live.text
     end(board)
     screen.dash.close()
@@ -172,8 +173,8 @@ def test_64_noisy_ranks_and_many_metrics_stay_within_the_budget(screen):
             values += [screen.now, -screen.now] * 5
 
     screen.wait(10, change)
-    assert 8 < len(screen.sent) <= 10 * 8 and sum(len(value.encode()) for value in screen.sent) < 10 * 200_000
-    assert len(screen.models) < 10 and "176 more" in screen.live.text
+    assert 8 < len(screen.sent) <= 10 * 5 and sum(len(value.encode()) for value in screen.sent) < 10 * 200_000
+    assert len(screen.models) <= 8 and "176 more" in screen.live.text
     assert not any("checkbox" in value for value in screen.sent)  # sending them again would close the open rows
 
 

@@ -1,7 +1,7 @@
 """When the dashboard of a cell appears, changes and becomes static. Runs on the kernel's main thread.
 
 It takes one output slot, none for a cell that ends at once, and leaves no widget model behind. At any number of ranks
-it sends at most four messages a drawing, and it draws less often when drawing is slow or large.
+it sends at most five messages a second between opening and closing, and fewer when drawing is slow or large.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 _DELAY = 0.4
 _SHORTEST_GAP, _LONGEST_GAP = 0.5, 2.0
+#: The ranks' recent output is the largest pane, and mostly hidden.
+_OUTPUTS_GAP = 1.0
 #: The share of one core, and the bytes a second, that drawing may take.
 _CPU_SHARE, _BYTE_RATE = 0.005, 150_000
 #: A rank that clears its output in a tight loop must not multiply our messages.
@@ -45,7 +47,7 @@ class Dashboard:
         self._slot: str | None = None
         self._due = board.started + _DELAY
         self._plain_due = board.started + _FIRST_PLAIN_GAP
-        self._may_return = board.started
+        self._may_return = self._outputs_due = board.started
         self._begun = self._closed = False
 
     def refresh(self, force: bool = False) -> None:
@@ -58,7 +60,7 @@ class Dashboard:
             self._due = now + _SHORTEST_GAP
             self._pace.observe(self._board.rows.values(), now)
             if self._rich:
-                self._draw(now)
+                self._draw(now, force)
             elif now >= self._plain_due and not force:
                 self._plain_due = now + min(now - self._board.started, _LONGEST_PLAIN_GAP)
                 print(summary.text(self._board, self._pace.now, self._metrics), flush=True)
@@ -87,17 +89,17 @@ class Dashboard:
                 self._widget.close()
                 self._widget = None
 
-    def _draw(self, now: float) -> None:
+    def _draw(self, now: float, force: bool) -> None:
         began = time.thread_time()
         board, slow = self._board, self._pace.now
         content = {
-            "heading": table.heading(board, slow),
+            "frame": table.frame(board, slow, self._metrics.html()),
             "switches": table.switches(board),
             "rows": table.rows(board, slow),
-            "outputs": table.outputs(board),
-            # Below the table, so that a remark that comes and goes does not move rows from under the pointer.
-            "footing": table.remark(board.remark or slow.sentence()) + self._metrics.html(),
         }
+        if force or now >= self._outputs_due:
+            self._outputs_due = now + _OUTPUTS_GAP
+            content["outputs"] = table.outputs(board)
         if self._widget is None:
             from nbddp._notebook.views.widget import Widget  # importing ipywidgets takes a tenth of a second
 

@@ -19,14 +19,15 @@ from nbddp._protocol.sizes import in_words
 #: Beyond this many ranks the table scrolls, under a map of all ranks and copies of the rows that need attention.
 _ROWS_IN_VIEW = 12
 _MOST_PINNED = 3
+_MOSTLY = 0.7
 _OUTPUT_BYTES = 64_000
 _COUNT = re.compile(r"\| *([\d.]+\w?/[\d.]+\w?)")
 _PLACE = re.compile(r"(\S+:\d+)\s+(.*)", re.DOTALL)
 STRAGGLER = '<span class="nbddp-tag">▲ straggler</span>'
 
 
-def heading(board: Board, slow: Verdict) -> str:
-    """What is above the table: the time, the pool, and whatever needs saying."""
+def frame(board: Board, slow: Verdict, curves: str) -> str:
+    """What is above the table and what is below it. They share a widget, since each one costs messages."""
     facts = wording.pool(board)
     many = len(board.rows) > _ROWS_IN_VIEW
     if many:
@@ -43,7 +44,8 @@ def heading(board: Board, slow: Verdict) -> str:
             for rank, row in board.rows.items()
         )
         parts.append(f'<div class="nbddp-map">{"".join(chips)}</div>')
-    return "".join(parts)
+    # Below, a remark that comes and goes does not move the rows from under the pointer.
+    return f'<div>{"".join(parts)}</div><div style="order:1">{remark(board.remark or slow.sentence())}{curves}</div>'
 
 
 def title(board: Board, facts: str) -> str:
@@ -120,6 +122,9 @@ def outputs(board: Board) -> str:
 
 
 def state(row: Row) -> str:
+    # A rank is "waiting" only in one long collective. Many short ones add up to the same.
+    if row.state == "running" and row.status and row.status.waiting_share >= _MOSTLY:
+        return f"{GLYPHS['waiting']} mostly waiting"
     return f'<span class="is-{row.state}">{GLYPHS[row.state]}</span> {escaped(wording.state(row), 60)}'
 
 

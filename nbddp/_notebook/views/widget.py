@@ -21,12 +21,10 @@ class Widget:
             name: ipywidgets.HTML(self._dressed(name, value), layout=layout, style=style)
             for name, value in content.items()
         }
-        heading, switches, rows, outputs, footing = (
-            self._panes[name] for name in ("heading", "switches", "rows", "outputs", "footing")
-        )
+        layers = [self._panes[name] for name in ("switches", "rows", "outputs")]
         # `add_class` would cost a message each.
-        ranks = ipywidgets.Box([switches, rows, outputs], layout=layout, _dom_classes=["nbddp-ranks"])
-        self._root = ipywidgets.Box([heading, ranks, footing], layout=layout, _dom_classes=["nbddp", "nbddp-live"])
+        ranks = ipywidgets.Box(layers, layout=layout, _dom_classes=["nbddp-ranks"])
+        self._root = ipywidgets.Box([self._panes["frame"], ranks], layout=layout, _dom_classes=["nbddp", "nbddp-live"])
         self._models = [self._root, ranks, *self._panes.values(), layout, style]
 
     def bundle(self) -> dict[str, Any]:
