@@ -4,7 +4,8 @@ This interface is stable: users keep their scripts, so later releases may add to
 
 A script is a sequence of cells. Each `*_cell` call ends the cell before it and begins its own, and every rank must
 make the same calls. `uses` and `sets` are names of variables, separated by spaces: `uses` are those from before the
-latest `%%ddp` cell that the cell reads or changes, and `sets` are those that it assigns.
+latest `%%ddp` cell that the cell reads or changes, and `sets` are those that it writes whatever they held: `x` is
+assigned, `x.` is overwritten in place, and `x.*` is overwritten with all that it holds.
 """
 
 from __future__ import annotations

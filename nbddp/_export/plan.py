@@ -16,6 +16,7 @@ from nbddp._export.notebook import Cell
 from nbddp._export.usage import Tracker, Usage, closure
 
 PROVIDED = frozenset({"rank", "local_rank", "world_size", "device"})
+_OVERWRITING = frozenset({"clear", "fill", "fill_", "zero_", "copy_", "load_state_dict"})
 
 
 @dataclass
@@ -111,14 +112,26 @@ def _list_variables(steps: list[Step], variables: set[str]) -> None:
             if step.on is not None:
                 step.uses = (reads & bound) - PROVIDED
                 step.sets = (usage.binds | (usage.writes - step.uses)) - PROVIDED - usage.repeats
+                step.sets |= _overwritten(step)
             bound = old = bound | (usage.writes - PROVIDED)
             latest = step
         else:
             step.uses = reads & old
-            step.sets = usage.binds & old & variables if step.place == "shared" else set()
+            step.sets = (usage.binds & old & variables) | _overwritten(step) if step.place == "shared" else set()
             bound = bound | usage.writes
             _find_per_rank(step, latest)
         private = private - usage.binds if step.place in ("ddp", "shared") else private | usage.writes
+
+
+def _overwritten(step: Step) -> set[str]:
+    """What its top-level statements write in place, in the notation of `sets`."""
+    found: list[tuple[ast.expr, str]] = []
+    for node in step.code.tree.body:
+        if isinstance(node, ast.Assign):
+            found += [(part.value, ".") for part in node.targets if isinstance(part, ast.Attribute | ast.Subscript)]
+        elif isinstance(node, ast.Expr) and isinstance(method := getattr(node.value, "func", None), ast.Attribute):
+            found += [(method.value, ".*")] if method.attr in _OVERWRITING else []
+    return {value.id + extent for value, extent in found if isinstance(value, ast.Name) and value.id in step.uses}
 
 
 def _find_per_rank(step: Step, latest: Step | None) -> None:

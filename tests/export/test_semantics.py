@@ -53,6 +53,8 @@ CELLS = [
     step()
     loss, count, log, totals = 10.0 + rank, rank, [rank], {"seen": torch.tensor([rank])}
     uneven = torch.zeros(rank + 1)
+    hits, stats, norm = torch.tensor(rank), {"n": rank}, nn.BatchNorm1d(1)
+    norm.running_mean += rank
     data = torch.arange(6.0)
     mine = data[rank::2]
     dist.destroy_process_group()
@@ -69,6 +71,9 @@ CELLS = [
     count = 0
     log.append("plain")
     uneven += 5
+    hits.zero_()
+    stats["n"] = 0
+    norm.load_state_dict(norm.state_dict())
     model.load_state_dict({name: torch.ones_like(value) for name, value in model.state_dict().items()})
     for group in opt.param_groups:
         group["lr"] = 0.25
@@ -76,6 +81,7 @@ CELLS = [
     """
     %%ddp
     say("after plain cells", (scale, count, log, uneven.tolist(), model.module.training))
+    say("overwritten", (hits.item(), stats, norm.running_mean.item()))
     say("own", (loss, totals["seen"].item(), mine.tolist(), data.tolist()))
     say("wrapped", (type(model).__name__, parts["model"] is model))
     step()
@@ -171,6 +177,10 @@ def test_ranks_get_what_a_plain_cell_assigned_or_changed_and_keep_the_rest(run):
     assert run.agreed("after plain cells")[:4] == (1.0, 0, [0, "plain"], [5.0])
     whole = [0, 1, 2, 3, 4, 5]
     assert run.said["own"] == {0: (10.0, 0, [0, 2, 4], whole), 1: (11.0, 1, [1, 3, 5], whole)}
+
+
+def test_writing_the_value_that_rank_0_had_already_reaches_the_other_ranks(run):
+    assert run.agreed("overwritten") == (0, {"n": 0}, 0)
 
 
 def test_the_optimizer_and_ddp_stay_attached_through_plain_cells(run):

@@ -122,7 +122,7 @@ class Cells:
         self._provided.take_back()
         guards.end_cell()
         process.forget_accelerator()
-        left_out.match(uses + sets, pair_new=False)
+        left_out.match(uses + [path.partition(".")[0] for path in sets], pair_new=False)
         left_out.give_back(but=sets)
         self._seeds.after_ddp_cell(ranks)
         self._per_rank.collect(per_rank)

@@ -70,12 +70,23 @@ class Mirror:
             self._lent = self._table
 
     def give_back(self, but: Collection[str] = ()) -> None:
-        """Call it after a last `match`. The variables in `but` keep the source's objects even if nothing changed."""
-        assigned = {self._slots.get(name) for name in but}
+        """Call it after a last `match`.
+
+        `but` names what was written to, perhaps with the value that the source had, which leaves no trace. It stays
+        as on the source: "x" is the variable, "x." also its object, and "x.*" also all that this holds.
+        """
+        assigned = {token for path in but for token in self._written(*path.partition("."))}
         for token, items in self._own.items():
             if token not in assigned and token in self._objects and not self._changed(token):
                 self._put(token, items)
         self._own.clear()
+
+    def _written(self, name: str, dot: str, star: str) -> set[int]:
+        found = edge = {self._slots[name]} if name in self._slots else set()
+        while dot and edge:
+            edge = {child for token in edge for child in self._table[token].children.values()} - found
+            found, dot = found | edge, star
+        return found
 
     def _changed(self, token: int) -> bool:
         """Whether the source has changed it, or anything in it that would be lost with the loan."""

@@ -51,7 +51,7 @@ class Seeds:
         for stream in {stream for rank in ranks for stream in marks[rank]}:
             alike = len({marks[rank].get(stream) for rank in ranks}) == 1
             apart = apart - {stream} if alike else apart | {stream}
-        self._apart = _states(apart)
+        self._apart = _states(apart) if self._group.rank else {}  # rank 0's stream is the notebook's
         self._follow(ranks[0])
 
     def after_plain_cell(self) -> None:
