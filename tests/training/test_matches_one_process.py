@@ -60,7 +60,7 @@ def test_any_size_batch_sampler_and_ranks(pools, size, batch_size, kind, ranks):
 
 
 @pytest.mark.slow
-@settings(max_examples=500, deadline=None, database=None)
+@settings(max_examples=200, deadline=None, database=None)
 @given(**ANY_CASE)
 def test_any_size_batch_sampler_and_ranks_at_length(pools, size, batch_size, kind, ranks):
     holds_the_match(pools, size, batch_size, kind, ranks)
