@@ -69,6 +69,15 @@ def test_a_quick_cell_that_logged_gets_the_static_form_alone(screen):
     assert len(screen.displays) == 1 and "loss: 3 █▁ 2 (2 steps)" in screen.last["text/plain"] and not screen.models
 
 
+def test_rows_appear_once_the_pool_has_started(screen):
+    screen.open(board := board_of(0))
+    screen.wait(1)
+    assert "Getting ready" in screen.live.text
+    board.rows.update(board_of(2).rows)
+    screen.wait(2)
+    assert "2 ranks" in screen.live.text and sum(tag == "input" for tag, _ in screen.live.elements) == 2
+
+
 def test_a_prompt_shows_it_at_once(screen):
     screen.open(board := board_of(2))
     board.rows[1].state = "breakpoint"

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from IPython.display import display
 
 from nbddp._notebook.board import Board
-from nbddp._notebook.views import summary, table, wording
+from nbddp._notebook.views import summary, table
 from nbddp._notebook.views.metrics import Metrics
 from nbddp._notebook.views.pace import Pace
 
@@ -66,7 +66,7 @@ class Dashboard:
                 print(summary.text(self._board, self._pace.now, self._metrics), flush=True)
         if self._widget and not self._slot and (force or now >= self._may_return):
             self._may_return = now + _RETURN_GAP
-            stand_in = f"Running · {wording.plain(wording.pool(self._board))}"  # for front ends without widgets
+            stand_in = "Running…"  # for front ends without widgets
             self._show({**self._widget.bundle(), "text/plain": stand_in})
 
     def cleared(self) -> None:

@@ -73,6 +73,8 @@ def state(row: Row) -> str:
 
 
 def outcome(board: Board) -> str:
+    if board.outcome == "running" and not board.rows:
+        return f"Getting ready · {duration(board.elapsed())}"
     return f"{_OUTCOMES[board.outcome]} {duration(board.elapsed())}"
 
 
