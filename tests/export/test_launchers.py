@@ -54,13 +54,15 @@ def test_plain_python_is_a_world_of_one_and_a_missing_backend_is_said(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_nodes_under_torchrun_each_fetch_once_and_train_together(tmp_path):
+def test_two_nodes_under_torchrun_each_fetch_once_and_train_without_a_broken_smddp(tmp_path):
+    install_smddp(tmp_path, "raise RuntimeError('wrong instance type')")
     fetch = "!echo $GROUP_RANK >> fetched"
     export(tmp_path, TRAINING[0], fetch, *TRAINING[1:])
     launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     run = Run(tmp_path, [{"PET_NODE_RANK": node} for node in range(2)], [*launcher, f"--master-port={free_port()}"])
     assert run.checked().said["gradient"] == {0: 2.5}
     assert (tmp_path / "fetched").read_text().split() == ["0", "1"]
+    assert run.agreed("backend") == "gloo" and run.output.count("wrong instance type") == 1
 
 
 @pytest.mark.slow

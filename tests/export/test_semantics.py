@@ -104,7 +104,7 @@ CELLS = [
     say("on", rank)
     class Note:
         def text(self): return f"{greeting} {math.floor(loss)}"
-    note, greeting = Note(), "hello"
+    note, greeting, numbers = Note(), "hello", (n for n in range(3))
     student = nn.Linear(1, 1, bias=False)
     student.weight.data.fill_(7)
     first_layer.bias.data.fill_(3)
@@ -113,6 +113,10 @@ CELLS = [
     """
     %%ddp
     say("from rank 1", (student.weight.item(), model.module[0].bias.tolist(), Config.lr, isinstance(note, Note)))
+    try:
+        say("unpicklable", list(numbers))
+    except RuntimeError as error:
+        say("unpicklable", str(error))
     say("left alone", (teacher.weight.item() != 7, totals["seen"].item(), note.text()))
     """,
     "%%ddp\ntorch.manual_seed(rank)",
@@ -195,6 +199,10 @@ def test_on_gives_its_lowest_ranks_changes_to_the_others_and_nothing_else(run):
     assert run.said["on"] == {1: 1}
     assert run.agreed("from rank 1") == (7, [3, 3], 2, True)
     assert run.said["left alone"] == {0: (True, 0, "hello 10"), 1: (True, 1, "hello 11")}
+
+
+def test_what_cannot_reach_a_left_out_rank_says_so_when_it_is_used(run):
+    assert run.said["unpicklable"][1] == [0, 1, 2] and "exists only on rank 1" in run.said["unpicklable"][0]
 
 
 def test_ranks_that_were_seeded_apart_stay_so_until_the_notebook_seeds(run):

@@ -104,7 +104,11 @@ def _choose(wanted: str | None) -> str | None:
         _host.current.notice(f"The notebook's backend, {wanted}, is not installed here, so the default is used.")
     # smddp needs a launcher, and SageMaker's images have it installed even in jobs that run without one.
     launched = "TORCHELASTIC_RUN_ID" in os.environ or "OMPI_COMM_WORLD_RANK" in os.environ
-    return "smddp" if (launched or os.environ["WORLD_SIZE"] != "1") and _available("smddp") else None
+    try:
+        return "smddp" if (launched or os.environ["WORLD_SIZE"] != "1") and _available("smddp") else None
+    except (ImportError, OSError, RuntimeError) as error:  # it supports only some instance types
+        _host.current.notice(f"smddp is installed but does not load ({error}), so the default backend is used.")
+        return None
 
 
 def _available(name: str) -> bool:
