@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader, TensorDataset, DistributedSampler
 """
 # Starting a kernel and importing torch twice takes seconds, so `nb` is one kernel that is wiped between tests.
 WIPE = """
-__import__("nbddp._notebook.api", fromlist=["_"]).current.__dict__.update(last_error=None, module_attributes=set())
 for _name in [name for name in globals() if not name.startswith("_") and name not in get_ipython().user_ns_hidden]:
     del globals()[_name]
 import nbddp, os, random, sys, warnings, numpy, torch
@@ -20,7 +19,8 @@ _before = globals().setdefault("_before", (dict(os.environ), list(sys.path)))
 os.environ.clear(); os.environ.update(_before[0]); sys.path[:] = _before[1]
 os.chdir({folder!r})
 torch.manual_seed(0); numpy.random.seed(0); random.seed(0)
-del random, sys, warnings, numpy
+del random, sys, warnings, numpy, _settings
+get_ipython().displayhook.flush()
 """
 
 

@@ -1,4 +1,4 @@
-"""One run on the ranks, from the notebook's side: send the inputs, run the loop, take the results, say what happened."""
+"""One run on the ranks: send the inputs, run the loop, take the results, and say what happened."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -47,8 +47,8 @@ class Outcome:
     output: OutputView
     curves: dict[str, list[float]]
     evidence: dict[str, dict[int, str]]
-    #: With `Plan.discard`: what the first rank changed.
-    changes: results.Records = field(default_factory=dict)
+    #: With `Run.measure`: the first rank's parameters at the end, by name.
+    weights: dict[str, Any] = field(default_factory=dict)
 
 
 class Screen:
@@ -143,6 +143,7 @@ class Cell:
         for node, ranks in pool.by_node(plan.ranks).items():
             node.link.send(m.Begin(cell, ranks, plan.shown, len(plan.shown)))
         roots = sorted(self._inputs.roots | plan.names.writes | set(plan.order.roots))
+        roots += sorted(self._inputs.scan.code.reads | self._inputs.scan.code.writes) if plan.discard else []
         for delivery in self._sent:
             groups: dict[tuple[tuple[str, bytes], ...], list[int]] = {}
             for rank in delivery.ranks:
@@ -181,12 +182,15 @@ class Cell:
         for rank in set(plan.ranks) - reports.keys():
             session.surroundings.lose(rank)
         reported = inbound.read(reports, self._lead)
+        suspect, lost = any(report.suspect for report in reports.values()), len(reports) < len(plan.ranks)
+        torn = (suspect or lost or plan.discard) and reported.has_shards
         try:
             if plan.discard:
-                outcome.changes = dict(reported.records.get(self._lead, {}))
-                inbound.discard(reported, outcome.changes)
+                outcome.weights = inbound.discard(reported, self._lead, "@weights") or {}
                 return
-            if any(report.suspect for report in reports.values()):
+            if torn and lost:
+                inbound.withhold_torn_shards(reported)
+            elif suspect:
                 inbound.quarantine(reported, min(reports))
             inbound.merge(reported, self._lead, self._left_out, plan.names.binds, failed=machine.reason is not None)
             for rank in reports.keys() - self._pool.alive:
@@ -201,6 +205,8 @@ class Cell:
             session.surroundings.incoming(ambient, self._lead, local, keep=not plan.discard)
             if any(name.startswith("env:") for name in ambient.get(self._lead, ())):
                 self._pool.accept_environment()
+            if torn:  # the ranks cannot undo `fully_shard`, so new ones take the notebook's whole tensors
+                session.retire()
 
     def _check_replicas(self, changed: Collection[object]) -> None:
         if "diverged" not in self._plan.order.guards or self._left_out:
@@ -208,8 +214,8 @@ class Cell:
         names = {key for key in (*self._inputs.scan.seen, *changed) if isinstance(key, str) and not key.startswith("@")}
         for name in results.diverged(self._shared.ledger, changed, names):  # type: ignore[arg-type]
             self._shared.say(
-                f"the replicas of `{name}` have diverged: its parameters differ by rank, and the notebook has rank 0's. "
-                "Train through nbddp.prepare(model) or DDP(model), not the bare model or its .module."
+                f"the replicas of `{name}` have diverged: its parameters differ by rank, and the notebook has rank "
+                "0's. Train through nbddp.prepare(model) or DDP(model), not the bare model or its .module."
             )
 
     def _raise_for(self, machine: Machine) -> None:

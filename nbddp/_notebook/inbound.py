@@ -13,7 +13,7 @@ from nbddp._notebook.ledger import EVERY, NOTEBOOK, Ledger
 from nbddp._notebook.results import Records
 from nbddp._notebook.shared import Shared
 from nbddp._protocol import messages as m
-from nbddp._protocol.records import ABSENT, Changes, Key, Kind, Record, Trait, decode_changes
+from nbddp._protocol.records import ABSENT, Changes, Key, Kind, Trait, decode_changes
 from nbddp._protocol.sizes import in_words
 from nbddp._state.patch import Patch
 from nbddp._state.remote import Remote
@@ -29,6 +29,10 @@ class Reported:
     replicas: dict[int, list[Key]] = field(default_factory=dict)
     #: The keys whose value in the notebook is now another.
     renewed: set[Key] = field(default_factory=set)
+
+    @property
+    def has_shards(self) -> bool:
+        return any(record.kind is Kind.SHARD for records in self.records.values() for record in records.values())
 
     @property
     def keys(self) -> set[Key]:
@@ -81,10 +85,30 @@ class Inbound:
             shared.ledger.mark_stale([key for key in keys if key in shared.ledger], [rank])
             shared.pool.tell([rank], m.Forget([key for key in keys if key not in shared.ledger]))
 
-    def discard(self, reported: Reported, wanted: Records) -> None:
-        """Keep none of a run. The blobs of `wanted` can be read until the next `collect`."""
-        self._shared.store.snapshot([blob for record in wanted.values() for blob in record.blobs])
-        self.withhold(reported, {rank: set(records) for rank, records in reported.records.items()})
+    def discard(self, reported: Reported, rank: int, name: str) -> Any:
+        """Keep none of a run, but return one value that it made from nothing but new objects."""
+        records, pending = reported.records.get(rank, {}), list[Key]([name])
+        wanted: Records = {}
+        try:
+            while pending and name in records:
+                key = pending.pop()
+                wanted[key] = records[key]
+                pending += records[key].refs
+            return self._decode(wanted, name, {}) if wanted else None
+        finally:
+            self.withhold(reported, {rank: set(records) for rank, records in reported.records.items()})
+            self._shared.collect()
+
+    def withhold_torn_shards(self, reported: Reported) -> None:
+        """A rank was lost with its shards. The others' alone would make a model that is partly trained."""
+        ledger = self._shared.ledger
+        withheld = {}
+        for rank, records in reported.records.items():
+            trained = [key for key, record in (ledger.base | records).items() if record.traits & Trait.TRAINABLE]
+            withheld[rank] = results.untrusted(ledger, records, trained)
+        listed = self._listed(set().union(*withheld.values()))
+        self.withhold(reported, withheld)
+        self._shared.say(f"a rank was lost with its shards, so these are as they were before the cell: {listed}.")
 
     def quarantine(self, reported: Reported, source: int) -> None:
         shared, ledger = self._shared, self._shared.ledger
@@ -191,8 +215,8 @@ class Inbound:
                 store.snapshot(shared.blobs_of(set(changed) - on_disk, EVERY))
                 if size := sum({blob.digest: blob.size for blob in wanted if blob.digest in store.holders}.values()):
                     shared.say(
-                        f"{self._listed(large)} ({in_words(size)}) could not be saved on its node ({store.last_error}), "
-                        "so a crash would lose it. `%ddp pull` fetches it."
+                        f"{self._listed(large)} ({in_words(size)}) could not be saved on its node "
+                        f"({store.last_error}), so a crash would lose it. `%ddp pull` fetches it."
                     )
                 shared.pull(fresh - large)
         finally:
@@ -214,7 +238,7 @@ class Inbound:
 
     def _value(self, ledger: Ledger, name: str, rank: int) -> Any:
         """One rank's value, made of the notebook's own objects wherever that rank's are the same."""
-        shared, entries = self._shared, self._shared.table.entries
+        entries = self._shared.table.entries
         record = ledger.record(name, rank) or ABSENT
         keys = ledger.reach([name], rank, names=False)
         records: Records = {key: r for key in keys if isinstance(key, int) and (r := ledger.record(key, rank))}
@@ -223,18 +247,23 @@ class Inbound:
         apart = {key for key in apart if key not in entries or records[key].kind is not Kind.SHARD}
         while more := {key for key, r in records.items() if key not in apart and not apart.isdisjoint(r.refs)} - code:
             apart |= more
+        changed: Records = {"@value": record, **{key: records[key] for key in apart}}
+        value = self._decode(changed, "@value", {key: entries[key] for key in records.keys() - apart})
+        return Remote(f"`{name}` is not defined on rank {rank}") if value is UNBOUND else value
+
+    def _decode(self, records: Records, name: str, known: Mapping[Key, Entry]) -> Any:
+        """Make a value without touching the notebook's table or its variables."""
+        shared = self._shared
         scratch = Table(Namespace(shared.namespace.variables), in_notebook=True)
-        for key in records.keys() - apart:
-            scratch.put(key, entries[key])
-        changed: dict[Key, Record] = {"@value": record, **{key: records[key] for key in apart}}
-        wanted = [blob for r in changed.values() for blob in r.blobs]
+        for key, entry in known.items():
+            scratch.put(key, entry)
+        wanted = [blob for record in records.values() for blob in record.blobs]
         reader = shared.store.reader(wanted)
-        shared.check_available(wanted, [name])
-        patch = Patch(scratch, changed, reader)
+        shared.check_available(wanted, records)
+        patch = Patch(scratch, records, reader)
         patch.prepare()
         patch.finish(None)
-        value = scratch.namespace.get("@value")
-        return Remote(f"`{name}` is not defined on rank {rank}") if value is UNBOUND else value
+        return scratch.namespace.get(name)
 
 
 def unknown(name: str) -> NbddpError:

@@ -166,6 +166,7 @@ class Ledger:
             for key in only_on_first:
                 self._drop_own(key)
             sized: Own = {key: {} for key, record in self.base.items() if record.traits & Trait.SIZED}
+            sized = {key: own for key, own in sized.items() if not self.torn([key])}
             self.shelved[self.size], self.own = sized | self.own, {}
             self.own = {key: own for key, own in self.shelved.pop(size, {}).items() if own}
             self.own.update((key, dict.fromkeys(range(1, size), ABSENT)) for key in only_on_first - self.own.keys())

@@ -140,6 +140,6 @@ class Loop:
     def _weigh(self, rank: int, evidence: m.Evidence) -> None:
         values = self.evidence.setdefault(evidence.key, {})
         values.setdefault(rank, evidence.value)
-        if len(values) == len(self._machine.ranks) > 1:
-            if text := evidence.if_same if len(set(values.values())) == 1 else evidence.if_different:
-                self._pool.nodes.say(text)
+        text = evidence.if_same if len(set(values.values())) == 1 else evidence.if_different
+        if text and len(values) == len(self._machine.ranks) > 1:
+            self._pool.nodes.say(text)

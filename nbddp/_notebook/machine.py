@@ -26,7 +26,7 @@ _SCHEDULES: dict[Reason, dict[Step, float]] = {
     "stop": {"interrupt": 0.7, "abort": 1.2, "insist": 1.9, "kill": 3.4},
     "deadlock": {"interrupt": 0, "abort": 0.05, "insist": 1.5, "kill": 4},
 }
-_SCHEDULES.update(timeout=_SCHEDULES["stop"], quit=_SCHEDULES["deadlock"])
+_SCHEDULES["timeout"], _SCHEDULES["quit"] = _SCHEDULES["stop"], _SCHEDULES["deadlock"]
 _ASK_EVERY = 0.03
 _FRESH = 1.5
 #: How long a verdict must stand. A stall is the weakest evidence, and on several machines may be the network's.

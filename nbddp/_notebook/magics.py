@@ -9,7 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, no_var_expand
+from IPython.core import magic
+from IPython.core.magic import Magics, magics_class
 
 from nbddp._errors import NbddpError, RankError
 from nbddp._notebook import api, clusters, source, watch
@@ -23,6 +24,7 @@ from nbddp._state.remote import Remote
 from nbddp._state.table import UNBOUND, Namespace
 from nbddp._training import metrics
 
+_decorators: Any = magic  # their annotations do not admit methods
 _COMMANDS = ("status", "start", "stop", "restart", "pull", "log", "debug", "doctor")
 
 
@@ -33,8 +35,8 @@ class DDPMagics(Magics, Settings):
         self.session = Session(Namespace(shell.user_ns, shell.user_ns_hidden), self, shell)
         self.undo = contextlib.ExitStack()
 
-    @no_var_expand
-    @cell_magic("ddp")
+    @_decorators.no_var_expand
+    @_decorators.cell_magic("ddp")
     def ddp_cell(self, line: str, cell: str) -> None:
         """Run this cell on every GPU, with one process (a rank) for each.
 
@@ -63,6 +65,8 @@ class DDPMagics(Magics, Settings):
                     print(error._shown, file=sys.stderr, flush=True)
                     error._shown = f"\x1b[31mRankError\x1b[0m: {error}"
                     session.debug(None)
+                raise error.with_traceback(None) from None
+            except (NbddpError, KeyboardInterrupt) as error:  # IPython keeps the frames, and so the cell's inputs
                 raise error.with_traceback(None) from None
             finally:
                 session.unbind("@result")
@@ -93,8 +97,8 @@ class DDPMagics(Magics, Settings):
             hook.write_format_data(display.data, display.metadata)
             hook.finish_displayhook()
 
-    @no_var_expand
-    @line_magic("ddp")
+    @_decorators.no_var_expand
+    @_decorators.line_magic("ddp")
     def ddp_line(self, line: str) -> None:
         """Manage the pool of ranks that `%%ddp` cells run on.
 

@@ -48,8 +48,9 @@ class Outbound:
             postponed = scan.visit(sorted(needed), avoid=names.writes)
             for key, reason in scan.failures.items():
                 raise NbddpError(
-                    f"`{scan.path(key)}` ({type(scan.objects[key]).__name__}) cannot be pickled, so it cannot be sent to "
-                    f"the ranks: {reason}. Make it inside the %%ddp cell, or keep it out of what the cell reads."
+                    f"`{scan.path(key)}` ({type(scan.objects[key]).__name__}) cannot be pickled, so it cannot be "
+                    f"sent to the ranks: {reason}. Make it inside the %%ddp cell, or keep it out of what the cell "
+                    "reads."
                 )
             scan.visit([*sorted(roots), *sorted(postponed, key=str)])
             self._follow_ledger(scan)

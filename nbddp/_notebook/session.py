@@ -118,7 +118,7 @@ class Session:
         if changed := pool.outdated:
             self.say(f"the ranks were restarted, because {', '.join(changed)} changed. Their variables are kept.")
             devices_changed, before = any("VISIBLE_DEVICES" in name for name in changed), pool.layout
-            self._retire()
+            self.retire()
             pool.layout = None if devices_changed else before
         layout = self._layout(wanted)
         if layout != pool.layout or (len(pool.alive) < layout.size and self.shared.has_shards()):
@@ -128,7 +128,8 @@ class Session:
                 pool.kill_ranks()
         return layout
 
-    def _retire(self) -> None:
+    def retire(self) -> None:
+        """End the ranks on purpose, and lose nothing by it."""
         self.shared.bring_home()
         self.shared.unshard()
         self.pool.kill_ranks()
@@ -147,7 +148,7 @@ class Session:
                 self._switch_to(launcher, wanted)
             layout = self._make_way(wanted) or self._layout(wanted)
             if afresh:
-                self._retire()
+                self.retire()
             self._ensure(layout)
 
     def _switch_to(self, launcher: Launcher, wanted: PoolOptions) -> None:
@@ -162,7 +163,7 @@ class Session:
     def stop(self) -> None:
         with self.working():
             with self.showing_transfers():
-                self._retire()
+                self.retire()
             self.pool.stop_ranks()
             self.nodes.close()
             self.nodes.launcher = LocalLauncher()

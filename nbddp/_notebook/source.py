@@ -63,14 +63,12 @@ def read(shell: Any, cell: str) -> Source:
 
 
 def magics_in(tree: ast.AST) -> list[str]:
-    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute))
-    return [
-        str(call.args[0].value)
-        for call in calls
-        if call.func.attr in ("run_line_magic", "run_cell_magic")
-        and call.args
-        and isinstance(call.args[0], ast.Constant)  # type: ignore[attr-defined]
-    ]
+    found = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="run_line_magic" | "run_cell_magic"), [ast.Constant(name), *_]):
+                found.append(str(name))
+    return found
 
 
 def _describe(error: Exception, text: str) -> str:

@@ -172,7 +172,7 @@ def apply(items: Mapping[str, bytes]) -> None:
                 os.environb[os.fsencode(variable)] = value[1:]
             else:
                 os.environ.pop(variable, None)
-        elif name in _ITEMS and read(name) not in (value, None) or name == "cwd":
+        elif (name in _ITEMS and read(name) not in (value, None)) or name == "cwd":
             module, _, setter = _ITEMS[name]
             with contextlib.suppress(FileNotFoundError):
                 setter(sys.modules[module], pickle.loads(value))

@@ -31,7 +31,7 @@ _BY_KIND: dict[Kind, Handler] = {
     Kind.CELL: code.CELL,
     Kind.CLASS: code.CLASS,
 }
-_CONTAINERS = {list: base.LIST, dict: base.DICT, set: base.SET}
+_CONTAINERS: dict[type, Handler] = {list: base.LIST, dict: base.DICT, set: base.SET}
 
 
 def for_kind(kind: Kind) -> Handler:
@@ -63,8 +63,10 @@ def for_class(cls: type) -> Handler:
     torch = sys.modules.get("torch")
     if torch is None:
         return objects.OBJECT
-    from nbddp._state.kinds import models
+    from nbddp._state.kinds import engines, models
 
+    if of_framework := engines.handler_for(cls):
+        return of_framework
     dynamo = sys.modules.get("torch._dynamo.eval_frame")
     for bases, handler in (
         (torch.Tensor, for_kind(Kind.TENSOR)),

@@ -7,6 +7,7 @@ come last. In the notebook, an object that cannot be made costs only itself, and
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator
@@ -72,6 +73,7 @@ class Patch:
                     self._apply_or_excuse(self._key, self.records[self._key])
         except BaseException:
             self._roll_back(0)
+            self._let_go()
             raise
 
     def finish(self, epoch: int | None) -> None:
@@ -86,6 +88,12 @@ class Patch:
                 action()
             if epoch is not None:
                 self._rebase(epoch)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """These refer back to the patch, and the cycle would keep its objects and segments alive."""
+        for actions in (self._undo, *self._ending):
+            actions.clear()
 
     # What handlers ask.
 
@@ -94,7 +102,7 @@ class Patch:
             self.at_end(lambda: self.blobs.overwrite(blob, address))
         elif blob.size:
             view = memory.at(address, blob.size)
-            self._undo.append(lambda before=bytes(view): view.__setitem__(slice(None), before))  # type: ignore[misc]
+            self._undo.append(functools.partial(view.__setitem__, slice(None), bytes(view)))
             self.blobs.overwrite(blob, address)
 
     def at_end(self, action: Callable[[], object], last: bool = False) -> None:
@@ -117,13 +125,23 @@ class Patch:
     # The steps.
 
     def _needs(self, key: Key, names: bool) -> Iterator[Key]:
-        record = self.records[key]
-        for ref in record.refs[:1] if self._unwraps(key) else record.refs:
-            if ref not in self.records and isinstance(ref, int) and ref not in self.table.entries and self._lookup:
+        entries = self.table.entries
+        record = self.records.get(key) or entries[key].record
+        for ref in () if record is None else record.refs[:1] if self._unwraps(key) else record.refs:
+            entry = entries.get(ref)
+            if (
+                ref not in self.records
+                and isinstance(ref, int)
+                and entry is None
+                and self._lookup
+                and key in self.records
+            ):
                 self.records[ref] = self._lookup(ref)
             if ref in self.records and (names or isinstance(ref, int)):
                 self._parents.setdefault(ref, key)
                 yield ref
+            elif names and entry and entry.record and entry.record.kind in (*_CODE, Kind.NAME, Kind.CELL):
+                yield ref  # code that is here already may use a name that is only now arriving
 
     def _order(self, roots: Iterable[Key], names: bool) -> list[Key]:
         """Children before parents, as far as cycles allow."""
@@ -136,12 +154,12 @@ class Patch:
             if child is not None:
                 seen.add(child)
                 stack.append((child, self._needs(child, names)))
-            elif stack.pop() and key is not None:
+            elif stack.pop() and key is not None and key in self.records:
                 order.append(key)
         return order
 
     def _unwraps(self, key: Key) -> bool:
-        return self.table.in_notebook and self.records[key].kind is Kind.WRAPPER and key not in self.table.entries
+        return self.table.in_notebook and key not in self.table.entries and self.records[key].kind is Kind.WRAPPER
 
     def _note_devices(self, keys: list[Key]) -> None:
         """A tensor keeps its device here, even if it has been given a new storage."""
@@ -245,7 +263,7 @@ class Patch:
         if new.kind is Kind.OBJECT and new.traits & Trait.TRAINABLE:
             make, args = self._load(new, state=False)
             if make.__name__ == "__newobj__" and len(args) == 1:
-                self._undo.append(lambda cls=type(obj): setattr(obj, "__class__", cls))  # type: ignore[misc]
+                self._undo.append(functools.partial(setattr, obj, "__class__", type(obj)))
                 obj.__class__ = args[0]
                 return True
         return False
@@ -261,7 +279,7 @@ class Patch:
 
     def _bind(self, name: str, value: Any) -> None:
         namespace = self.table.namespace
-        self._undo.append(lambda before=namespace.get(name): namespace.set(name, before))  # type: ignore[misc]
+        self._undo.append(functools.partial(namespace.set, name, namespace.get(name)))
         namespace.set(name, value)
         self.objects[name] = value
 

@@ -13,6 +13,7 @@ import linecache
 import pickle
 import re
 import sys
+import weakref
 from collections import deque
 from collections.abc import Collection, Container, Iterable
 from typing import Any
@@ -59,8 +60,10 @@ class Scan:
         self._handlers: dict[type, Handler] = {}
         self._labels: dict[int, str] | None = None
         self._arrays: list[tuple[int, int, Any]] | None = None
+        self._borrowed: list[Key] = []
         self._reserved = 0
-        self._encoder = Encoder(table.keys, self._key_for)
+        this = weakref.proxy(self)  # a cycle would keep every object that was met alive until the next collection
+        self._encoder = Encoder(table.keys, lambda obj, position: this._key_for(obj, position))
         self.sources = self._encoder.sources
 
     def visit(
@@ -97,11 +100,15 @@ class Scan:
                         continue
                     if _is_borrowed_storage(self.objects[key]) and isinstance(key, int):
                         borrowed.append(key)
+                        self._borrowed.append(key)
                         continue
                 record = self.records[key] = self._encode(key, entry)
                 self._queue.extend(record.refs)
                 if also_former and entry and entry.record and entry.record.refs != record.refs:
                     self._queue.extend(entry.record.refs)
+        for key in self._borrowed:  # one of an earlier visit, whose array has turned up in this one
+            if self.records[key].blobs and self.array_around(self.objects[key].data_ptr(), self.objects[key].nbytes()):
+                self.records[key] = self._encode(key, self.table.entries.get(key))
         return avoided
 
     def _encode(self, key: Key, entry: Entry | None) -> Record:
@@ -216,10 +223,12 @@ class Scan:
         if "numpy" not in sys.modules:
             return None
         if self._arrays is None:
+            import numpy as np
+
             from nbddp._state.kinds import arrays
 
             known = (*self.objects.values(), *(entry.obj for entry in self.table.entries.values()))
-            owners = (a for a in known if type(a) in (arrays.np.ndarray, arrays.np.memmap) and arrays.owner_of(a) is a)
+            owners = (a for a in known if type(a) in (np.ndarray, np.memmap) and arrays.owner_of(a) is a)
             spans = ((arrays.address(a), a.nbytes, a) for a in owners if arrays.is_dense(a))
             self._arrays = sorted(spans, key=lambda span: span[:2])
         index = bisect.bisect_right(self._arrays, address, key=lambda span: span[0]) - 1

@@ -46,7 +46,7 @@ def reducer_for(cls: Any) -> Reducer | None:
     if issubclass(cls, types.ModuleType):
         return _reduce_module
     if cls in _OURS or cls in _BY_CLOUDPICKLE:
-        return _OURS.get(cls) or _BY_CLOUDPICKLE[cls]  # type: ignore[no-any-return]
+        return _OURS.get(cls) or _BY_CLOUDPICKLE[cls]
     if module == "torch" and cls.__name__ == "device":
         from nbddp._state.devices import reduce_device
 

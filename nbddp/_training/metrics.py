@@ -65,7 +65,7 @@ def _number(name: str, value: Any) -> Any:
     try:
         if type(value) is float:
             return value
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if "torch" in sys.modules and sys.modules["torch"].is_tensor(value):
             return _Staged(value) if value.is_cuda and value.numel() == 1 else float(value.item())
         if isinstance(value, str | bytes):
             raise TypeError

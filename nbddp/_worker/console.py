@@ -39,8 +39,8 @@ class Console(_host.Host):
 
     def install(self) -> None:
         _host.current = self
-        builtins.input = lambda prompt="": self.ask(str(prompt), "input")  # type: ignore[misc]
-        getpass.getpass = lambda prompt="Password: ", stream=None, **_: self.ask(str(prompt), "password")  # type: ignore[misc]
+        builtins.input = lambda prompt="": self.ask(str(prompt), "input")
+        getpass.getpass = lambda prompt="Password: ", stream=None, **_: self.ask(str(prompt), "password")
         warnings.showwarning = self._warn
 
     def begin(self, cell: int) -> None:

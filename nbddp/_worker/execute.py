@@ -13,11 +13,8 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-import torch
-
 from nbddp import _host
 from nbddp._protocol import messages as m
-from nbddp._training import metrics
 
 
 def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[[list[str]], None]) -> Any:
@@ -84,45 +81,3 @@ def _timed() -> Iterator[None]:
     user, system = os.times().user - start.user, os.times().system - start.system
     print(f"CPU times: user {user:.3g} s, sys: {system:.3g} s, total: {user + system:.3g} s")
     print(f"Wall time: {time.perf_counter() - wall:.3g} s")
-
-
-@contextlib.contextmanager
-def measured() -> Iterator[None]:
-    """For `--compare`: count the samples that models train on, keep each loss, and time the cell."""
-    samples, depth = 0, 0
-    backward = torch.Tensor.backward
-
-    def enter(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> None:
-        nonlocal samples, depth
-        depth += 1
-        inputs = [
-            value for value in (*args, *(kwargs or {}).values()) if isinstance(value, torch.Tensor) and value.ndim
-        ]
-        if (
-            depth == 1
-            and inputs
-            and torch.is_grad_enabled()
-            and not inputs[0].grad_fn
-            and any(True for _ in module.parameters())
-        ):
-            samples += len(inputs[0])
-
-    def leave(*_: Any) -> None:
-        nonlocal depth
-        depth -= 1
-
-    def backward_and_log(loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if loss.numel() == 1:
-            metrics.log(**{"@loss": loss})
-        return backward(loss, *args, **kwargs)
-
-    hooks = torch.nn.modules.module
-    with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave, always_call=True):
-        torch.Tensor.backward = backward_and_log  # type: ignore[method-assign,assignment]
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            torch.Tensor.backward = backward  # type: ignore[method-assign]
-    _host.current.compare("@seconds", str(time.perf_counter() - start))
-    _host.current.compare("@samples", str(samples))

@@ -5,15 +5,15 @@ A rank counts as waiting only when its stack has stood still between two samples
 
 from __future__ import annotations
 
-import linecache
+import dis
+import functools
 import os
-import re
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,6 @@ _COMMUNICATING = (f"{_TORCH}/distributed/", f"{_TORCH}/nn/parallel/")
 _MAYBE_COMMUNICATING = (f"{_TORCH}/autograd/", f"{_TORCH}/_ops.py")
 _EXCHANGES = frozenset({"send", "recv", "isend", "irecv", "batch_isend_irecv"})
 _MAKING_A_GROUP = frozenset({"_new_process_group_helper", "_store_based_barrier"})
-_WAIT_CALL = re.compile(r"\.wait\(\)|wait_all\(")
 _IDLE = 0.05  # of one core
 
 
@@ -56,7 +55,7 @@ class Probe:
         position = (id(top), top.f_code, top.f_lasti, progress)
         still, self._position, self._times = position == self._position, position, times
         file = top.f_code.co_filename
-        certain = file.startswith(_COMMUNICATING) or bool(_WAIT_CALL.search(linecache.getline(file, top.f_lineno or 0)))
+        certain = file.startswith(_COMMUNICATING) or _is_wait_call(top.f_code, top.f_lasti)
         possible = pending and file.startswith(_MAYBE_COMMUNICATING)
         wait = None
         if still and dist.is_initialized():
@@ -98,7 +97,9 @@ def _wait_of(top: FrameType, blocked: bool, idle: bool, pending: bool) -> Wait |
         return Wait(
             first.name, first.group, _members(first.group), first.sequence, (), detail, idle and not first.on_gpu
         )
-    if gate.last_exchange and (first or (in_c10d and top.f_code.co_name in _EXCHANGES) or _waits_by_hand(top, idle)):
+    if gate.last_exchange and (
+        first or (in_c10d and top.f_code.co_name in _EXCHANGES) or (idle and _is_wait_call(top.f_code, top.f_lasti))
+    ):
         operation, group, peer = gate.last_exchange[0]
         exact = in_c10d or (first is not None and len(unfinished) == 1)
         peers = () if peer is None else (peer,)
@@ -106,13 +107,15 @@ def _wait_of(top: FrameType, blocked: bool, idle: bool, pending: bool) -> Wait |
     return None
 
 
-def _waits_by_hand(top: FrameType, idle: bool) -> bool:
-    """Whether it is in `work.wait()` for an isend or irecv, rather than waiting for a process or an event."""
-    line = linecache.getline(top.f_code.co_filename, top.f_lineno or 0)
-    owner = re.search(r"(\w+)(?:\[[^\]]*\])?\.wait\(\)", line)
-    value = top.f_locals.get(owner[1], top.f_globals.get(owner[1])) if owner else None
-    value = value[0] if isinstance(value, list | tuple) and value else value
-    return idle and (isinstance(value, dist.Work) or bool(re.search(r"\bi(send|recv)\(.*\.wait\(\)", line)))
+@functools.lru_cache(maxsize=256)
+def _is_wait_call(code: CodeType, position: int) -> bool:
+    """Whether this instruction is `work.wait()`. An event's or a process's `wait` would have a Python frame on top."""
+    before = [
+        op for op in dis.get_instructions(code) if op.offset <= position and op.opname not in ("PRECALL", "PUSH_NULL")
+    ]
+    return len(before) > 1 and any(
+        op.opname in ("LOAD_METHOD", "LOAD_ATTR") and op.argval == "wait" for op in before[-2:]
+    )
 
 
 def _purpose(frames: list[FrameType], operation: str) -> str:

@@ -30,7 +30,7 @@ from nbddp._state.kinds import wrappers
 from nbddp._state.patch import PatchError
 from nbddp._state.table import PROVIDED, UNBOUND, Namespace
 from nbddp._training import guards
-from nbddp._worker import accelerator, bars, execute, frameworks, gate, shell, shipped, tracebacks, variables
+from nbddp._worker import accelerator, bars, execute, frameworks, gate, measure, shell, shipped, tracebacks, variables
 from nbddp._worker.console import Console, flush_streams
 from nbddp._worker.debugger import Debugger, Quit
 from nbddp._worker.group import Groups
@@ -87,11 +87,13 @@ class Rank:
         frameworks.install()
         self._link.send(m.Ready(os.getpid(), gpu_id))
         while True:
-            try:
-                self._obey(*self._orders.get(timeout=_IDLE_AFTER))
-            except queue.Empty:
-                self._variables.tidy()
-                self._obey(*self._orders.get())
+            self._obey(*self._next_order())
+
+    def _next_order(self) -> tuple[m.Message, list[File]]:
+        with contextlib.suppress(queue.Empty):
+            return self._orders.get(timeout=_IDLE_AFTER)
+        self._variables.tidy()
+        return self._orders.get()
 
     def _on_message(self, message: m.Message | None, files: list[File]) -> None:
         with self._steering:
@@ -207,7 +209,7 @@ class Rank:
         guards.begin_cell()
         frameworks.begin_cell()
         self._interrupts.allow(order.cell)
-        with execute.measured() if order.measure else contextlib.nullcontext():
+        with measure.measured(namespace, order.roots) if order.measure else contextlib.nullcontext():
             if order.mode == "cell":
                 value = execute.run_cell(order, namespace.variables, self._release)
             elif order.mode == "call":
@@ -215,7 +217,9 @@ class Rank:
                 value = function(*args, **kwargs)
                 value = execute.run_coroutine(value) if inspect.iscoroutine(value) else value
             else:
-                value = self._debugger.post_mortem(self._traceback) if self._traceback else None
+                value = None
+                if self._traceback:
+                    self._debugger.post_mortem(self._traceback)
             accelerator.synchronize()
         self._debugger.reset()
         if order.mode == "call" or (value is not None and "@result" in order.roots):

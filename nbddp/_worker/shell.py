@@ -59,12 +59,13 @@ class RankShell(InteractiveShell):
 
     def system(self, cmd: str) -> None:  # type: ignore[override,unused-ignore]
         sys.stdout.flush()
-        self.user_ns["_exit_code"] = subprocess.call(self.var_expand(cmd, depth=1), shell=True)
+        command = self.var_expand(cmd, depth=1)  # type: ignore[no-untyped-call,unused-ignore]
+        self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
 
     def find_line_magic(self, magic_name: str) -> Any:
         if magic_name != "time":
             raise NbddpError(f"%{magic_name} cannot run on the ranks. Put it in a plain cell.")
-        return super().find_line_magic(magic_name)
+        return super().find_line_magic(magic_name)  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def create() -> Any:

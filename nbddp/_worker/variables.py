@@ -5,17 +5,20 @@ from __future__ import annotations
 import gc
 import inspect
 import linecache
+import os
 import sys
+import types
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File
 from nbddp._protocol.records import Changes, Key, Kind, Trait, decode_changes, encode_changes
 from nbddp._state import blobs, refusals
-from nbddp._state.kinds import code, shards, wrappers
+from nbddp._state.kinds import code, models, shards, wrappers
 from nbddp._state.patch import Patch
 from nbddp._state.scan import Scan, import_submodules, source_texts
 from nbddp._state.table import UNBOUND, Namespace, Table
@@ -34,6 +37,7 @@ class Variables:
         self._released: list[Key] = []
         self._epoch = self._supplies = 0
         self._supplied: set[str] = set()
+        self._step_hooks: list[Any] = []
 
     def receive(self, data: bytes, files: Sequence[File], epoch: int) -> Patch:
         """Prepare a patch; the caller finishes it once it cannot be interrupted."""
@@ -75,6 +79,7 @@ class Variables:
                 wrappers.rewrap(wrapper)
         if accelerator.on_gpu():
             self._release_gradients()
+            self._follow_moves()
 
     def is_untouched(self, name: str) -> bool:
         """Whether the running cell has left this name as it found it."""
@@ -170,6 +175,20 @@ class Variables:
                 self._released.append(key)
             del scan, entry
 
+    def _follow_moves(self) -> None:
+        """An optimizer from the notebook has its state on the CPU, though the cell may yet move its parameters."""
+        for handle in self._step_hooks:
+            handle.remove()
+        known = {id(entry.obj) for entry in self.table.entries.values() if isinstance(entry.obj, torch.optim.Optimizer)}
+
+        def follow(optimizer: Any, *_: Any) -> None:
+            if id(optimizer) in known:
+                known.discard(id(optimizer))
+                mover: Any = types.SimpleNamespace(move=lambda t, device: setattr(t, "data", t.data.to(device)))
+                models.follow_parameters(optimizer, mover)
+
+        self._step_hooks = [register_optimizer_step_pre_hook(follow)] if known else []
+
     def _release_gradients(self) -> None:
         """`zero_grad` must free the last cell's gradients, which the table would hold until this cell ends."""
         for entry in list(self.table.entries.values()):
@@ -181,7 +200,8 @@ class Variables:
 
 
 def _world_size() -> int:
-    return int(torch.distributed.get_world_size()) if torch.distributed.is_initialized() else -1
+    """From the environment, since an aborted NCCL group is gone from torch.distributed altogether."""
+    return int(os.environ["WORLD_SIZE"])
 
 
 def _held_once(entry: Any) -> bool:
@@ -190,7 +210,7 @@ def _held_once(entry: Any) -> bool:
         return False
     if isinstance(entry.obj, torch.UntypedStorage):
         return bool(torch._C._storage_Use_Count(entry.obj._cdata) == 1)
-    return not isinstance(entry.obj, torch.Tensor) or entry.obj._use_count() == 1
+    return not torch.is_tensor(entry.obj) or bool(getattr(entry.obj, "_use_count", int)() == 1)
 
 
 def remember_source(file: str, text: str) -> None:

@@ -19,7 +19,7 @@ _CURES = {
         "The GPU is full. Lower the batch size, `del` the tensors that you no longer need, and keep the notebook's "
         "own copy of the model on the CPU."
     ),
-    r"insufficient shared memory|/dev/shm|shared memory\(shm\)|unable to (write to|allocate shared|mmap).*</?torch_|Bus error": (
+    r"insufficient shared memory|/dev/shm|shared memory ?\(shm\)|unable to \w+ .*</?torch_|Bus error": (
         "/dev/shm is probably full: loader workers and NCCL pass data through it. Lower num_workers, or make it larger "
         "(docker run --shm-size=8g)."
     ),
@@ -48,8 +48,8 @@ def for_deadlock(cause: str, waits: list[Wait]) -> str:
         return "With --on, the other ranks do not run the cell. Leave collectives and DDP wrappers out of it."
     if "forward" in purposes and "gradients" not in purposes:
         return (
-            "A DDP model's forward pass talks to every rank. To evaluate on one rank, call its .module, or wrap it with "
-            "nbddp.prepare. In training, give every rank the same number of batches."
+            "A DDP model's forward pass talks to every rank. To evaluate on one rank, call its .module, or wrap it "
+            "with nbddp.prepare. In training, give every rank the same number of batches."
         )
     if "gradients" in purposes:
         return (
@@ -63,7 +63,7 @@ def for_deadlock(cause: str, waits: list[Wait]) -> str:
     if any(wait.operation == "new_group" for wait in waits):
         return "Every rank must call new_group, in the same order, even the ranks that are not members."
     if cause == "ended":
-        return "Every rank of the group must make this call. Move it out of `if rank == ...`, and give loops equal lengths."
+        return "Every rank of the group must make this call. Move it out of `if rank == ...`; even out loops."
     return (
         "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
     )

@@ -85,7 +85,7 @@ class OutputView:
         self._queues[rank].append(pending if display.kind != "update" else _Pending(display, identity, {rank}, 0))
         for table in (self._displays, self._seen):
             while len(table) > 4096:
-                table.pop(next(iter(table)))  # type: ignore[arg-type]
+                table.pop(next(iter(table)))
 
     def debugger_text(self, rank: int, text: str) -> None:
         if text.strip():

@@ -128,7 +128,7 @@ def reduce_copy(array: Any) -> tuple[Any, ...]:
     """For an array with no identity to keep. Its bytes still go as a blob, which the receiver maps."""
     if array.dtype.hasobject:
         return _from_members, (tuple(array.ravel().tolist()), array.dtype, array.shape)
-    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    order: Any = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     dense = np.asarray(array, order=order)
     data = memory.at(address(dense), dense.nbytes, dense) if dense.nbytes else b""
     return _from_buffer, (pickle.PickleBuffer(data), array.dtype, array.shape, order)

@@ -31,7 +31,7 @@ FROM_LENGTH = 2048
 #: With more members than this held elsewhere too, records for them would take minutes, so they go as copies.
 MOST_SHARED = 50_000
 _DEEPEST = 40
-_SMALL = {list: LIST, dict: DICT, set: SET}
+_SMALL: dict[type, Handler] = {list: LIST, dict: DICT, set: SET}
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__getattr__")
 
 

@@ -51,11 +51,11 @@ class State(NamedTuple):
 
 def reduce(obj: Any) -> Any:
     """`__reduce_ex__`, with the standard types that it fails on or gets wrong."""
-    cls = type(obj)
+    cls: Any = type(obj)
     if isinstance(obj, enum.Enum):
         base: Any = cls._member_type_
         value = () if base is object else (base.__getnewargs__(obj) if hasattr(base, "__getnewargs__") else ())
-        return _new_member, (cls, *value), vars(obj)
+        return _new_member, (base, cls, *value), vars(obj)
     if isinstance(obj, typing.TypeVar):  # pickled by name, which fails for the notebook's own
         return _type_variable, (obj.__name__, obj.__constraints__, obj.__bound__, obj.__covariant__)
     if cls is typing.NewType:
@@ -72,8 +72,8 @@ def reduce(obj: Any) -> Any:
     return reducer(obj) if reducer else obj.__reduce_ex__(5)
 
 
-def _new_member(cls: Any, *value: Any) -> Any:
-    return cls._member_type_.__new__(cls, *value)
+def _new_member(base: Any, cls: Any, *value: Any) -> Any:
+    return base.__new__(cls, *value)
 
 
 def _type_variable(name: str, constraints: tuple[Any, ...], bound: Any, covariant: bool) -> Any:
@@ -142,7 +142,7 @@ class Objects(Handler):
     def _take_apart(self, obj: Any) -> tuple[Any, State, dict[int, Any]]:
         value = self.reduced(obj)
         if isinstance(value, str):
-            module = pickle.whichmodule(obj, value)
+            module = vars(pickle)["whichmodule"](obj, value)
             if module == "__main__":
                 raise TypeError(f"it is pickled by the name {value!r}, which only this process knows")
             value = pkgutil.resolve_name, (f"{module}:{value}",)

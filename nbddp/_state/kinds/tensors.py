@@ -109,7 +109,7 @@ class _Tensors(Handler):
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
         if not state:
             return
-        layout, requires_grad, grad, hooks, own = Layout(*state[0]), *state[1:]
+        layout, (requires_grad, grad, hooks, own) = Layout(*state[0]), state[1:]
         if shards.is_shard(obj):
             patch.at_end(lambda: shards.take_part(obj, layout.tensor(), grad, requires_grad))
             return
