@@ -66,15 +66,26 @@ def fingerprint(data: torch.Tensor) -> bytes:
     import torch
 
     whole = data.numel() // 8 * 8
-    sums = []
+    sums: list[int] = []
     for part in data[:whole].split(_WORDS_AT_ONCE * 8) if whole else ():
-        words = (part.clone() if part.storage_offset() % 8 or part.data_ptr() % 8 else part).view(torch.int64)
-        mixed = torch.arange(1, words.numel() + 1, device=data.device).mul_(_odd(b"position")).bitwise_xor_(words)
-        for name in (b"first", b"second", b"third"):
-            mixed.bitwise_xor_(mixed.bitwise_right_shift(32).bitwise_and_(0xFFFFFFFF)).mul_(_odd(name))
-            sums.append(mixed.sum())
-    summary = torch.cat([*(value.reshape(1) for value in sums), data[whole:].to(torch.int64)]).tolist()
+        try:
+            sums += _sums(part)
+        except torch.OutOfMemoryError:  # the results of a cell that has filled the GPU must still come back
+            sums += _sums(part.cpu())
+    summary = [*sums, *data[whole:].tolist()]
     return xxhash.xxh3_128_digest(repr((data.numel(), summary)).encode())
+
+
+def _sums(part: torch.Tensor) -> list[int]:
+    import torch
+
+    words = (part.clone() if part.storage_offset() % 8 or part.data_ptr() % 8 else part).view(torch.int64)
+    mixed = torch.arange(1, words.numel() + 1, device=part.device).mul_(_odd(b"position")).bitwise_xor_(words)
+    sums = []
+    for name in (b"first", b"second", b"third"):
+        mixed.bitwise_xor_(mixed.bitwise_right_shift(32).bitwise_and_(0xFFFFFFFF)).mul_(_odd(name))
+        sums.append(mixed.sum())
+    return torch.stack(sums).tolist()
 
 
 def _odd(name: bytes) -> int:

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
-from nbddp._state.kinds import prepared, wrappers
+from nbddp._state.kinds import attachments, prepared, wrappers
 from nbddp._worker import accelerator
 from nbddp._worker.imports import when_imported
 from nbddp._worker.patching import around, for_this_cell
@@ -101,7 +101,7 @@ def _prepare_model(original: Any, self: Any, model: Any, *args: Any, **kwargs: A
         # Evaluating marks the plain model as prepared, after which it would be trained without DDP.
         vars(model).pop("_is_accelerate_prepared", None)
         if "_original_forward" in vars(model):  # the mixed precision of an earlier accelerator
-            model.forward = vars(model).pop("_original_forward")
+            attachments.restore_forward(vars(model))
     result = original(self, model, *args, **kwargs)
     prepared.note(result, model, self)
     wrapper = (wrappers.compiled_from(result) or (result,))[0]

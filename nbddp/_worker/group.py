@@ -13,7 +13,6 @@ import pickle
 import socket
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import psutil
 import torch
@@ -83,10 +82,7 @@ class Groups:
             order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=_FOREVER, **options
         )
         self._test()
-        for group in order.groups:  # under their old names, which device meshes look them up by
-            with mock.patch.object(c10d, "_process_group_name", return_value=group.name):
-                dist.new_group(list(group.members), backend=group.backend)
-        c10d._world.group_count = 1 + max((int(g.name) for g in order.groups if g.name.isdigit()), default=0)
+        _replay(order.groups, self._spec.rank)
         self._reported = self._subgroups()
         if order.world_size == self._spec.world_size:
             self._replace_former(table)
@@ -142,7 +138,7 @@ class Groups:
         uses_nccl = any("nccl" in backend for backend in backends.values())
         self.suspect = uses_nccl and recorder.may_have_pending()
         for group, backend in backends.items():
-            if "gloo" in backend:
+            if "gloo" in backend or _is_built_on_gloo(group):
                 _close_gloo(group)
         _close_store_connections(self._address)
         if uses_nccl:
@@ -187,10 +183,33 @@ class Groups:
             )
 
 
+def _replay(groups: list[m.Group], rank: int) -> None:
+    """Make subgroups again under their old names, which device meshes look them up by."""
+    name_group = c10d._process_group_name
+    try:
+        for group in groups:
+            # The groups of one `split_group` may share a name, which torch refuses even to a rank that is no member.
+            name = group.name if rank in group.members else f"not in {group.name}"
+            c10d._process_group_name = lambda *_, name=name, **__: name
+            dist.new_group(list(group.members), backend=group.backend)
+    finally:
+        c10d._process_group_name = name_group
+    # Names to come must be new. The others are hashes, from torch 2.14 of a count that only the old ranks knew.
+    numbers = [int(group.name) for group in groups if group.name.isdigit()]
+    c10d._world.group_count = 1 + max(numbers, default=0) + 1000 * (len(groups) - len(numbers))
+
+
 @functools.wraps(_destroy)
 def _destroy_subgroup(group: Any = None) -> None:
     if group is not None and group is not dist.group.WORLD:
         _destroy(group)
+
+
+def _is_built_on_gloo(group: Any) -> bool:
+    try:
+        return isinstance(group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
+    except (RuntimeError, AttributeError):
+        return False
 
 
 def _close_gloo(group: Any) -> None:

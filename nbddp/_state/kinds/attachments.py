@@ -17,6 +17,8 @@ _FLAGS = {
     "_forward_hooks_always_called": "_forward_hooks",
 }
 _MARKS = frozenset({"_is_fsdp_managed_module", "_fsdp_use_orig_params", "_is_accelerate_prepared"})
+#: An attribute that tells a LightningModule.
+_OF_LIGHTNING = "_current_fx_name"
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor")
 
 
@@ -50,21 +52,27 @@ def without(state: dict[str, Any]) -> dict[str, Any]:
         elif name in _MARKS or name.startswith("__composable_api_") or _is_sharded_method(value):
             continue
         kept[name] = value
-    if kept.get("_fabric") is not None and "_jit_is_scripting" in kept:
-        del kept["_fabric"]
+    if _OF_LIGHTNING in kept:
+        kept.pop("_fabric", None)
+        kept.pop("_trainer", None)
     if "_original_forward" in kept and _home(kept.get("forward")).startswith("accelerate."):  # mixed precision
-        original = kept["forward"] = kept.pop("_original_forward")
-        if getattr(original, "__func__", None) is getattr(type(getattr(original, "__self__", None)), "forward", ...):
-            del kept["forward"]
+        restore_forward(kept)
     return kept
+
+
+def restore_forward(state: dict[str, Any]) -> None:
+    """Undo Accelerate's mixed precision in a module's attributes."""
+    original = state["forward"] = state.pop("_original_forward")
+    if type(original) is types.MethodType and original.__func__ is getattr(type(original.__self__), "forward", None):
+        del state["forward"]
 
 
 def with_own(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     """The attributes that came from the other side, with those that `without` left out and a module must have."""
     present = vars(module)
     merged = {name: present.get(name, OrderedDict()) for name in sorted(HOOK_TABLES)} | state
-    if "_jit_is_scripting" in state and "_fabric" not in state:
-        merged["_fabric"] = present.get("_fabric")
+    if _OF_LIGHTNING in state:
+        merged |= {name: present.get(name) for name in ("_fabric", "_trainer")}
     return merged
 
 

@@ -22,8 +22,6 @@ class _Modules(Objects):
         if sharded.is_fully_sharded(obj):  # its class is made up, and has the module's own as its last base
             make, args, state = NEW, (type(obj).__bases__[-1],), dict(vars(obj))
             state.pop("_compiled_call_impl", None)
-            if state.get("_trainer") is not None and "_jit_is_scripting" in state:  # as Lightning itself would
-                state["_trainer"] = None
         elif "parametrizations" in vars(obj).get("_modules", ()):  # torch forbids pickling, as the class is made up
             make, args, state = NEW, (type(obj),), dict(vars(obj))
         else:

@@ -156,6 +156,8 @@ class _Wrappers(Handler):
                 return pickle.loads(options)(inner)
             return torch.compile(inner)
         wrapper = cls.__new__(cls)
+        torch.nn.Module.__init__(wrapper)  # enough of a module to be compiled before it is made in full
+        wrapper.module = inner
         vars(wrapper)["_recipe"] = (inner, as_dict(options), hooks[0])
         return wrapper
 
