@@ -34,7 +34,7 @@ def main(order: dict[str, Any]) -> None:
             answer = {"address": address, "port": listener.getsockname()[1], "certificate": identity.certificate}
             print(json.dumps(answer), flush=True)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-            pair = tls.accept(context, listener, _WAIT_FOR_KERNEL)
+            pair = tls.accept(context, listener, _WAIT_FOR_KERNEL, order["parent"])
         supervisor.serve(NetworkChannel(*pair, new_file, in_kernel=False), order["parent"])
     finally:
         shutil.rmtree(order["folder"], ignore_errors=True)

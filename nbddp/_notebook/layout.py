@@ -66,11 +66,22 @@ def resolve(wanted: PoolOptions, running: Layout | None, nodes: Mapping[str, Inv
     return Layout(devices, backend, len(nodes), chosen is not None)
 
 
+def check_fits(layout: Layout, nodes: Mapping[str, Inventory]) -> None:
+    needed = _gpus_for(layout.devices)
+    for name, node in nodes.items():
+        if node.gpus < needed:
+            raise NbddpError(f"The pool uses {needed} GPUs on each node, and {name} has {node.gpus}. Lower -n.")
+
+
 def gpus_named(wanted: PoolOptions) -> int | None:
     """How many GPUs a node must have for `--devices`, if that was given."""
     if wanted.devices is None:
         return None
-    return max(int(device.partition(":")[2] or -1) for device in _listed(wanted, sys.maxsize, "")) + 1
+    return _gpus_for(_listed(wanted, sys.maxsize, ""))
+
+
+def _gpus_for(devices: tuple[str, ...]) -> int:
+    return max(int(device.partition(":")[2] or -1) for device in devices) + 1
 
 
 def _listed(wanted: PoolOptions, gpus: int, where: str) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ from nbddp._errors import NbddpError
 from nbddp._notebook import environment
 from nbddp._notebook.board import name_ranks
 from nbddp._notebook.clusters import absences
-from nbddp._notebook.layout import Layout, plugin_for
+from nbddp._notebook.layout import Layout, check_fits, plugin_for
 from nbddp._notebook.nodes import Event, Node, Nodes, Overdue
 from nbddp._notebook.settings import Settings
 from nbddp._notebook.views.failures import how_it_ended
@@ -140,7 +140,9 @@ class Pool:
         if self.joined and len(self.alive) == layout.size:
             return
         if not self.nodes.healthy:  # a node that is still away is no reason to end the others' ranks
-            self.inventories()
+            nodes = self.inventories()
+            if len(nodes) > 1:  # another machine may have taken its place
+                check_fits(layout, nodes)
         try:
             if self.alive:
                 try:

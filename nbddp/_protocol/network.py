@@ -28,8 +28,10 @@ from nbddp._protocol.sizes import free_memory
 CHUNK = 256 << 10
 #: Seconds of silence after which the kernel takes a node to be lost.
 SILENCE = 15
+#: The same while it is being told to kill ranks: somebody is waiting for a cell to end.
+_SILENCE_AT_A_KILL = 3
 _BEAT = 1
-_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 7}  # 31 s in all
+_KEEPALIVE = {"TCP_KEEPIDLE": 4, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 7}  # 18 s in all
 _PROGRESS_EVERY = 0.1
 _CHECK_ROOM_FROM = 64 << 20
 _HEADER = struct.Struct("!BQQ")  # the kind of frame, a segment's number, a size
@@ -62,6 +64,7 @@ class NetworkChannel:
         self._files: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self._queued: dict[int, File] = {}
         self._arrival, self._told = _Arrival(), 0.0
+        self._hurried_until = 0.0
         self._buffer = memoryview(bytearray(CHUNK))
         incoming.settimeout(_BEAT if in_kernel else None)
         outgoing.settimeout(None)
@@ -78,6 +81,8 @@ class NetworkChannel:
             self._queued[message.id] = files[0]
             self._files.put(message.id)
             return
+        if isinstance(message, m.Signal) and message.how == "kill":
+            self._hurried_until = time.monotonic() + _SILENCE_AT_A_KILL + _BEAT
         self._heed(message)
         body = m.encode(message)
         self._write(_HEADER.pack(_Frame.MESSAGE, 0, len(body)) + body)
@@ -189,7 +194,8 @@ class NetworkChannel:
                 count = self._incoming.recv_into(rest)
             except TimeoutError:
                 waits += 1
-                if self._in_kernel and waits * _BEAT < SILENCE:
+                limit = _SILENCE_AT_A_KILL if time.monotonic() < self._hurried_until else SILENCE
+                if self._in_kernel and waits * _BEAT < limit:
                     continue
                 self.cut_off = True
                 raise

@@ -1,13 +1,14 @@
 """Mutual TLS 1.3 between the kernel and one node. Runs on both.
 
 Each side makes its own key, which never leaves its process, and trusts exactly one certificate: the other side's.
-So only public certificates pass through a launcher, and a stranger is turned away before a byte of his is decoded.
+So only public certificates pass through a launcher, and a stranger is turned away before anything is decoded.
 """
 
 from __future__ import annotations
 
 import contextlib
 import datetime
+import os
 import secrets
 import socket
 import ssl
@@ -75,8 +76,8 @@ def dial(context: ssl.SSLContext, address: str, port: int) -> Pair:
     return Pair(*ends)
 
 
-def accept(context: ssl.SSLContext, listener: socket.socket, seconds: float) -> Pair:
-    """The node's side. Handshakes run side by side, so a silent stranger cannot keep the kernel out."""
+def accept(context: ssl.SSLContext, listener: socket.socket, seconds: float, parent: int = 0) -> Pair:
+    """The node's side. It gives up if `parent` ends. Handshakes run side by side, so a silent one blocks no other."""
     ends: dict[bytes, ssl.SSLSocket] = {}
     room = threading.Semaphore(_STRANGERS_AT_ONCE)
 
@@ -94,7 +95,7 @@ def accept(context: ssl.SSLContext, listener: socket.socket, seconds: float) -> 
     deadline = time.monotonic() + seconds
     listener.settimeout(0.02)
     while len(ends) < 2:
-        if time.monotonic() > deadline:
+        if time.monotonic() > deadline or parent not in (0, os.getppid()):
             raise TimeoutError("the kernel did not connect")
         if room.acquire(timeout=0.02):
             try:

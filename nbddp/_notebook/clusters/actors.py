@@ -26,7 +26,7 @@ _COME_BACK = 75
 
 class Actors:
     def __init__(self, nodes: int | None, wanted: PoolOptions) -> None:
-        _check_connected()
+        self._job = _job()
         offers = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = gpus_named(wanted)
         with_gpus = sorted((offer for offer in offers if offer.get("GPU", 0) >= 1), key=lambda offer: -offer["GPU"])
@@ -43,7 +43,8 @@ class Actors:
         self._actors: dict[int, Any] = {}
 
     def find(self, say: Callable[[str], None], lost: Mapping[int, Host]) -> dict[int, Host]:
-        _check_connected()
+        if (job := _job()) != self._job:  # after `ray.shutdown()`, all that was reserved is gone
+            self._job, self._group, self._actors = job, None, {}
         if self._group is None:
             self._group = ray.util.placement_group([self._bundle] * self._nodes, strategy="STRICT_SPREAD")
             placed = self._group.ready().future()
@@ -97,18 +98,26 @@ class Actors:
         # Ray sets the actor's thread count, which is not each rank's; and GPUs that were not reserved are not ours.
         env: dict[str, str | None] = {"OMP_NUM_THREADS": None}
         env.update({} if "GPU" in self._bundle else {"CUDA_VISIBLE_DEVICES": ""})
-        return Host(f"Ray node {address}", lambda *call: actor.evaluate.remote(*call).future(), address, env)
+
+        def evaluate(expression: str, scope: dict[str, str]) -> Any:
+            _job()
+            return actor.evaluate.remote(expression, scope).future()
+
+        return Host(f"Ray node {address}", evaluate, address, env)
 
     def release(self) -> None:
         group, self._group, self._actors = self._group, None, {}
-        if group is not None and ray.is_initialized():  # else Ray would start a new cluster just to be asked
-            with contextlib.suppress(Exception):  # the cluster may be gone already
+        with contextlib.suppress(Exception):  # the cluster may be gone already
+            if group is not None and _job() == self._job:
                 ray.util.remove_placement_group(group)
 
 
-def _check_connected() -> None:
+def _job() -> tuple[str, str]:
+    """Which connection to Ray this is. Without one, any other call would start a new cluster just to be asked."""
     if not ray.is_initialized():
         raise NbddpError('This notebook has not joined a Ray cluster. Run ray.init(address="auto") first.')
+    context = ray.get_runtime_context()
+    return context.gcs_address, context.get_job_id()
 
 
 def _in_words(resources: Mapping[str, float]) -> str:

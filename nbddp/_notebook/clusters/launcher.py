@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from concurrent.futures import Future
 
 import msgspec
 
@@ -73,7 +73,7 @@ class ClusterLauncher:
         try:
             self._connect(hosts, all(survey.network == here.network for survey in self._surveys.values()))
         except BaseException:
-            self._end(hosts, seconds=0)
+            self._end(hosts)
             raise
         return {i: Connection(host.name, self._channels[i], self._addresses[i], False) for i, host in hosts.items()}
 
@@ -83,7 +83,7 @@ class ClusterLauncher:
         toward = next(filter(None, known.values()), "")
         order = {"certificate": identity.certificate, "interface": self._interface, "toward": toward}
 
-        def launch(index: int) -> Any:
+        def launch(index: int) -> Future[str]:
             host = hosts[index]
             return host.call("launch", pool=self._pool, order=order | {"address": known[index]}, env=host.env)
 
@@ -107,21 +107,21 @@ class ClusterLauncher:
 
     def stop(self) -> None:
         try:
-            self._end(self._hosts, _END)
+            self._end(self._hosts)
         finally:
             self._hosts, self._surveys, self._rehearsed = {}, {}, {}
             self.cluster.release()
 
-    def _end(self, hosts: Mapping[int, Host], seconds: float) -> None:
+    def _end(self, hosts: Mapping[int, Host]) -> None:
         """A supervisor that this does not reach ends by itself, for want of its kernel."""
-        awaited = []
+        awaited: list[Future[str]] = []
         for index, host in hosts.items():
             if channel := self._channels.pop(index, None):
                 channel.close()
             with contextlib.suppress(Exception):  # the cluster may be gone already
                 ending = host.call("end", pool=self._pool)
-                awaited += [ending] if channel and not channel.cut_off else []
-        wait_until(lambda: all(ending.done() for ending in awaited), seconds)
+                awaited += [] if channel and channel.cut_off else [ending]
+        wait_until(lambda: all(ending.done() for ending in awaited), _END)
 
 
 def _unreachable(host: Host, place: tuple[str, int], source: object, reason: object) -> NbddpError:

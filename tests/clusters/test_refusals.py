@@ -1,0 +1,85 @@
+"""What is refused before any cluster is asked, and from what nodes say of themselves."""
+
+import msgspec
+import pytest
+import torch
+
+import nbddp
+from nbddp._errors import NbddpError
+from nbddp._notebook import layout
+from nbddp._notebook.clusters import checks
+from nbddp._notebook.clusters.hosts import survey_here
+from nbddp._options import PoolOptions
+from nbddp._protocol.messages import Inventory
+
+FOUND = msgspec.convert(survey_here(), checks.Survey)
+PACKAGES = {"nbddp": "1.0", "torch": "2.9.0+cpu", "cryptography": "44"}
+
+
+def survey(packages=None, **changes):
+    return msgspec.structs.replace(FOUND, packages=PACKAGES | (packages or {}), **changes)
+
+
+def test_the_survey_finds_the_true_versions():
+    assert (FOUND.packages["nbddp"], FOUND.packages["torch"]) == (nbddp.__version__, torch.__version__)
+
+
+@pytest.mark.parametrize(
+    ("node", "words"),
+    [
+        (survey(python="3.9"), "has Python 3.9"),
+        (survey({"torch": "2.8.0"}), "has torch version 2.8.0, and the notebook 2.9.0"),
+        (survey({"nbddp": "0.9"}), "has nbddp version 0.9"),
+        (survey({"nbddp": None}), "does not have nbddp installed"),
+        (survey({"cryptography": None}), "does not have cryptography installed"),
+        (survey(protocol="other"), "has another build of nbddp"),
+    ],
+)
+def test_other_software_is_refused_by_the_name_of_the_node(node, words):
+    with pytest.raises(NbddpError, match=f"odd {words}") as refusal:
+        checks.check_software(survey(), {"fine": survey(), "odd": node})
+    assert "fine" not in str(refusal.value)
+
+
+def test_the_kernel_may_have_the_cpu_build_of_torch():
+    checks.check_software(survey(), {"node": survey({"torch": "2.9.0+cu128", "cryptography": "41"})})
+
+
+def test_too_few_gpus_names_the_node():
+    nodes = {
+        name: Inventory(gpus, ["gloo", "nccl"], "2.9.0", hostname=name) for name, gpus in (("big", 8), ("small", 4))
+    }
+    with pytest.raises(NbddpError, match="4 can be seen on small"):
+        layout.resolve(PoolOptions(8), None, nodes)
+    with pytest.raises(NbddpError, match="small has 4"):
+        layout.check_fits(layout.resolve(PoolOptions(8), None, {"big": nodes["big"]}), nodes)
+
+
+def test_two_engines_may_not_share_gpus():
+    checks.check_own_gpus({"a": survey(visible="0,1"), "b": survey(visible="2,3")})
+    with pytest.raises(NbddpError, match="a and b are one machine"):
+        checks.check_own_gpus({"a": survey(visible=None), "b": survey(visible=None)})
+
+
+def test_names_are_unique_on_one_host():
+    hosts = {index: survey(hostname=name) for index, name in enumerate(("a", "b", "a"))}
+    assert checks.names(hosts, []) == {0: "a/0", 1: "b", 2: "a/2"}
+    assert checks.names({2: hosts[2]}, ["a/0", "b"]) == {2: "a/2"}
+
+
+@pytest.mark.slow
+def test_bad_options_are_refused_and_the_pool_stays(nb):
+    for package in ("ray", "ipyparallel"):
+        pytest.importorskip(package)
+    pids = nb.on_ranks("os.getpid()")
+    nb.run("number = 3")
+    for options, words in {
+        "--nodes 2": "go with --ray or --ipyparallel",
+        "--ray --nodes 0": "--nodes takes a whole number",
+        "--ray --ipyparallel number": "not allowed with",
+        "--ray": "ray.init",
+        "--ipyparallel absent": "there is no `absent`",
+        "--ipyparallel number": "takes an ipyparallel Client",
+    }.items():
+        assert words in nb.fail(f"%ddp start {options}").text
+    assert nb.on_ranks("os.getpid()") == pids
