@@ -30,7 +30,7 @@ def own_gpu(index: int | None = None) -> Any:
     """What a CUDA `torch.device` from the other side means here."""
     import torch
 
-    return torch.device(_host.current.device) if _host.current.device else torch.device("cuda", index)
+    return torch.device(_host.current.device or ("cuda" if index is None else f"cuda:{index}"))
 
 
 def reduce_device(device: torch.device) -> tuple[Any, ...]:

@@ -1,8 +1,9 @@
-"""Fits FSDP2 to a rank: a cell that shards a model can be run again, and one that was stopped can be continued."""
+"""Fits FSDP2 and tensor parallelism to a rank: a cell that shards a model can be run again, or stopped and resumed."""
 
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import OrderedDict
 from typing import Any
 
@@ -10,27 +11,62 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _host
-from nbddp._state.kinds import attachments, sharded
+from nbddp._state.kinds import attachments, sharded, shards
 from nbddp._worker import accelerator
 from nbddp._worker.imports import when_imported
 from nbddp._worker.patching import around
 
-_PACKAGE = "torch.distributed.fsdp"
+_IMPORTERS = ("torch.distributed", "transformers.", "accelerate.")
+#: The modules that tensor parallelism has been applied to, and whether an earlier cell did it.
+_distributed: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+#: For each sharded module, the names of the parameters that the user has been told FSDP knows nothing of.
+_strays: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
-    when_imported(_PACKAGE, _adapt)
+    when_imported("torch.distributed.fsdp", _adapt)
+    when_imported("torch.distributed.tensor", lambda package: _everywhere(package, "distribute_module", _distribute))
 
 
 def _adapt(package: Any) -> None:
-    original = package.fully_shard
-    around(package, "fully_shard", _fully_shard)
-    # The notebook's `fully_shard` travels by the name of its home, and libraries may have imported it already.
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("torch.distributed", "transformers.", "accelerate.")) and module is not None:  # noqa: SIM102
-            if vars(module).get("fully_shard") is original:
-                module.fully_shard = package.fully_shard  # type: ignore[attr-defined]
+    _everywhere(package, "fully_shard", _fully_shard)
     around(package.FullyShardedDataParallel, "__init__", _warn_of_fsdp1)
+
+
+def _everywhere(package: Any, function: str, replacement: Any) -> None:
+    """The notebook's function travels by the name of its home, and libraries may have imported it already."""
+    original = getattr(package, function)
+    around(package, function, replacement)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_IMPORTERS) and getattr(module, "__dict__", {}).get(function) is original:
+            setattr(module, function, getattr(package, function))
+
+
+def _distribute(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """What an earlier cell distributed is made whole first, so that this cell's plan is the one in force."""
+    if _distributed.get(module):
+        if "_is_fsdp_managed_module" in vars(module):  # FSDP has sharded it further, and holds its parameters
+            return module
+        vars(module).pop("_distribute_module_applied", None)
+        for table in ("_forward_pre_hooks", "_forward_hooks"):
+            for key in attachments.own_hooks(vars(module), table):
+                del vars(module)[table][key]
+        for part in module.modules():
+            for name, parameter in list(part.named_parameters(recurse=False)):
+                if shards.is_shard(parameter):
+                    setattr(part, name, torch.nn.Parameter(parameter.detach().full_tensor(), parameter.requires_grad))
+    _unshare_hooks([module])
+    result = original(module, *args, **kwargs)
+    _distributed[module] = False
+    return result
+
+
+def _unshare_hooks(modules: list[Any]) -> None:
+    """Sharding adds hooks to these tables, and the notebook shares those that were not empty."""
+    for part in (part for module in modules for part in module.modules()):
+        if "_is_fsdp_managed_module" not in vars(part):
+            shared = [name for name in attachments.HOOK_TABLES if vars(part).get(name)]
+            vars(part).update({name: OrderedDict(vars(part)[name]) for name in shared})
 
 
 def _warn_of_fsdp1(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -53,14 +89,29 @@ def _fully_shard(original: Any, module: Any, **options: Any) -> Any:
         return module
     if options.get("mesh") is None and not accelerator.on_gpu():  # torch would take a GPU if the machine has one
         options["mesh"] = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
-    for part in (part for member in modules for part in member.modules()):
-        if not sharded.is_fully_sharded(part) and "_is_fsdp_managed_module" not in vars(part):
-            # FSDP adds its hooks to these tables, and the notebook shares those that were not empty.
-            shared = [name for name in attachments.HOOK_TABLES if vars(part).get(name)]
-            vars(part).update({name: OrderedDict(vars(part)[name]) for name in shared})
+    _unshare_hooks(modules)
     result = original(module, **options)
     sharded.recipes.update(dict.fromkeys(modules, recipe))
     return result
+
+
+def begin_cell() -> None:
+    _distributed.update(dict.fromkeys(_distributed, True))
+    modules = [module for module in list(sharded.recipes) if sharded.is_fully_sharded(module)]
+    managed = {
+        id(p.sharded_param) for m in modules for group in _groups(m._get_fsdp_state()) for p in group.fsdp_params
+    }
+    for module in modules:
+        ignored = dict(sharded.recipes[module].options).get("ignored_params", ())
+        managed.update(id(p) for name, p in module.named_parameters() if name in ignored)
+    for module in modules:
+        strays = {name for name, p in module.named_parameters() if id(p) not in managed}
+        if new := sorted(strays - _strays.get(module, set())):
+            _host.current.notice(
+                f"a sharded model has parameters that are newer than its sharding, such as {new[0]}. FSDP would ignore "
+                "them, or leave each rank to train them alone. `%ddp restart` shards the model afresh."
+            )
+        _strays[module] = strays
 
 
 def end_cell() -> None:

@@ -47,9 +47,9 @@ def _adapt_cuda(module: Any) -> None:
 def _connect(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
     given = inspect.signature(original).bind(self, *args, **kwargs).arguments
     world, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    if given.get("accelerator", "auto") == "auto":
-        given["accelerator"] = "cuda" if accelerator.on_gpu() else "cpu"
     strategy = given.get("strategy", "auto")
+    if given.get("accelerator", "auto") == "auto" and not getattr(strategy, "_accelerator", None):
+        given["accelerator"] = "cuda" if accelerator.on_gpu() else "cpu"
     if isinstance(strategy, str):  # the processes that these would start are here already
         given["strategy"] = re.sub(r"^ddp_(notebook|fork|spawn)", "ddp", strategy)
     elif hasattr(strategy, "_start_method"):

@@ -22,6 +22,7 @@ def install() -> None:
 
 def begin_cell() -> None:
     for_accelerate.begin_cell()
+    for_fsdp.begin_cell()
     for name, join in _JOINERS.items():
         for arrival in [arrival for arrival in engines.arrivals if arrival[0] == name]:
             join(arrival[1])

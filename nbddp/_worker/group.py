@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 from torch.distributed import distributed_c10d as c10d
 
 from nbddp import _backends, _host
@@ -45,7 +46,8 @@ class Groups:
         self._reported: list[m.Group] = []
         self.broken = False
         self.suspect = False
-        for module in (dist, c10d):
+        modules: tuple[Any, ...] = (dist, c10d)
+        for module in modules:
             module.init_process_group = functools.wraps(_init)(lambda *a, **k: self._init_again(*a, **k))
             module.destroy_process_group = _destroy_subgroup
         c10d._get_default_timeout = lambda backend: _FOREVER
@@ -60,7 +62,7 @@ class Groups:
         """TCPStore would listen on every interface, so it is given a socket that is already bound."""
         listener = socket.create_server((self._spec.address, 0), backlog=1024)
         port: int = listener.getsockname()[1]
-        self._server = dist.TCPStore(
+        self._server = TCPStore(
             self._spec.address, port, None, True, _FOREVER, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return port
@@ -76,7 +78,7 @@ class Groups:
         _backends.load(order.backend)
         if order.plugin and order.backend not in dist.Backend.backend_list:
             dist.Backend.register_backend(order.backend, *pickle.loads(order.plugin))
-        store = dist.TCPStore(order.address, order.port, None, False, _FOREVER, wait_for_workers=False)
+        store = TCPStore(order.address, order.port, None, False, _FOREVER, wait_for_workers=False)
         options = accelerator.group_options(order.backend)
         _init(
             order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=_FOREVER, **options
@@ -147,7 +149,8 @@ class Groups:
     def counts(self) -> dict[str, int]:
         """How much each group has been used. Ranks that stopped in step with each other have the same counts."""
         counts = {"groups made": c10d._world.group_count}
-        for group, name in list(c10d._world.pg_names.items()):
+        groups: dict[Any, str] = dict(c10d._world.pg_names)
+        for group, name in groups.items():
             try:
                 counts[name] = group._get_sequence_number_for_group()
             except RuntimeError:  # this backend keeps none, so the ranks must not be taken to agree

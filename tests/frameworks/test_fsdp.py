@@ -155,6 +155,32 @@ def test_dtensors_come_back_whole_however_they_are_split(nb):
     assert nb.on_ranks("parts[0].to_local()[0, 0].item()") == [1.0, 10.0]
 
 
+def test_a_layer_added_to_a_sharded_model_is_pointed_out_and_a_restart_shards_it(sharded):
+    sharded.run("model.head = nn.Linear(5, 1); alone = copy.deepcopy(model)")
+    assert "newer than its sharding, such as head.bias" in sharded.run("%%ddp\nmodel(x);").notices
+    sharded.run("%ddp restart")
+    sharded.run("opt = torch.optim.SGD(model.parameters(), 0.1)")
+    assert sharded.run(CONTINUE).notices == ""
+    sharded.run("train(alone, torch.optim.SGD(alone.parameters(), 0.1), 2)")
+    assert sharded.value("gap()") < 1e-5
+
+
+def test_tensor_parallelism_runs_twice_and_on_new_ranks(nb):
+    nb.run(SETUP + "model = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 1)); alone = copy.deepcopy(model)")
+    for then in ("pass", "%ddp restart", "pass"):
+        cell = nb.run("""
+            %%ddp
+            from torch.distributed.tensor import init_device_mesh
+            from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+            parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "2": RowwiseParallel()})
+            train(model, torch.optim.SGD(model.parameters(), 0.1), 2)
+        """)
+        assert cell.notices == ""
+        nb.run("train(alone, torch.optim.SGD(alone.parameters(), 0.1), 2)")
+        assert nb.value("gap() < 1e-5 and torch.allclose(model(x), alone(x), atol=1e-5)")
+        nb.run(then)
+
+
 def test_fsdp_over_tensor_parallelism_comes_back_whole(nb):
     nb.run(SETUP)
     nb.run("""

@@ -46,7 +46,15 @@ def assert_usable(nb, w):
     nb.run("torch.save(model, 'model.pt')")
 
 
-@pytest.mark.parametrize("options", ["", "devices=world_size, strategy='ddp'", "devices=2, strategy='ddp_notebook'"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "devices=world_size, strategy='ddp'",
+        "devices=2, strategy='ddp_notebook'",
+        "strategy=L.pytorch.strategies.DDPStrategy(start_method='spawn')",
+    ],
+)
 def test_a_trainer_joins_the_group_twice_in_a_row(lit, options):
     for w in (2.0, 4.0):
         cell = lit.run(f"%%ddp\ntrainer = L.Trainer(max_epochs=1, **plain, {options})\ntrainer.fit(model, loader)")
@@ -96,6 +104,27 @@ def test_a_stopped_trainer_keeps_its_progress_and_can_be_stopped_again(lit):
         assert lit.on_ranks("model(torch.tensor(1.0)).item()") == [w, w]
     lit.run("%%ddp\nL.Trainer(max_epochs=1, **plain).fit(model, loader)")
     assert_usable(lit, w + 2)
+
+
+def test_metrics_and_callbacks_from_a_plain_cell_serve_run_after_run(lit):
+    lit.run("""
+        import torchmetrics
+        class Measured(Lit):
+            def __init__(self):
+                super().__init__()
+                self.total = torchmetrics.SumMetric()
+            def validation_step(self, batch, index):
+                self.total(batch)
+                self.log("total", self.total)
+        model, best = Measured(), L.pytorch.callbacks.ModelCheckpoint(monitor="total")
+        options = dict(max_epochs=1, callbacks=[best], logger=False)
+    """)
+    for w in (2.0, 4.0):
+        assert lit.run("%%ddp\nL.Trainer(**options).fit(model, loader, loader)").notices == ""
+        assert lit.run("assert best.best_model_score == 4").notices == ""
+        assert lit.value("model.w.item(), model.total(torch.tensor(7.0)).item(), model.total.update_count") == (w, 7, 1)
+        lit.run("model.total.reset(); model.total.label = str(model.w.item())")
+    lit.run("L.Trainer(max_epochs=1, **plain).fit(model, loader, loader)")
 
 
 def test_the_separate_package_is_adapted_too(nb):

@@ -16,7 +16,9 @@ _FLAGS = {
     "_forward_hooks_with_kwargs": "_forward_hooks",
     "_forward_hooks_always_called": "_forward_hooks",
 }
-_MARKS = frozenset({"_is_fsdp_managed_module", "_fsdp_use_orig_params", "_is_accelerate_prepared"})
+_MARKS = frozenset(
+    {"_is_fsdp_managed_module", "_fsdp_use_orig_params", "_is_accelerate_prepared", "_distribute_module_applied"}
+)
 #: An attribute that tells a LightningModule.
 _OF_LIGHTNING = "_current_fx_name"
 _SHARDING = ("torch.distributed.fsdp", "torch.distributed.tensor")
@@ -30,7 +32,7 @@ def _home(function: Any) -> str:
     return str(function.__globals__.get("__name__")) if type(function) is types.FunctionType else ""
 
 
-def _own_hooks(state: dict[str, Any], table: str) -> dict[int, Any]:
+def own_hooks(state: dict[str, Any], table: str) -> dict[int, Any]:
     hooks = state.get(_FLAGS.get(table, table), {})
     return {key: value for key, value in state.get(table, {}).items() if _home(hooks.get(key)).startswith(_SHARDING)}
 
@@ -45,7 +47,7 @@ def without(state: dict[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in state.items():
         if name in HOOK_TABLES:
-            if value and (own := _own_hooks(state, name)):
+            if value and (own := own_hooks(state, name)):
                 value = OrderedDict(item for item in value.items() if item[0] not in own)
             if not value:
                 continue
@@ -53,8 +55,8 @@ def without(state: dict[str, Any]) -> dict[str, Any]:
             continue
         kept[name] = value
     if _OF_LIGHTNING in kept:
-        kept.pop("_fabric", None)
-        kept.pop("_trainer", None)
+        for name in ("_fabric", "_trainer", "_metric_attributes"):
+            kept.pop(name, None)
     if "_original_forward" in kept and _home(kept.get("forward")).startswith("accelerate."):  # mixed precision
         restore_forward(kept)
     return kept
@@ -73,10 +75,11 @@ def with_own(module: Any, state: dict[str, Any]) -> dict[str, Any]:
     merged = {name: present.get(name, OrderedDict()) for name in sorted(HOOK_TABLES)} | state
     if _OF_LIGHTNING in state:
         merged |= {name: present.get(name) for name in ("_fabric", "_trainer")}
+        merged["_metric_attributes"] = None  # a cache by id(), which Lightning fills again
     return merged
 
 
 def own_hooks_among(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """The hook tables that a module needs to keep this side's hooks, now that it has been given the other side's."""
-    found = {table: own for table in before if now[table] is not before[table] and (own := _own_hooks(before, table))}
+    found = {table: own for table in before if now[table] is not before[table] and (own := own_hooks(before, table))}
     return {table: OrderedDict(own | now[table]) for table, own in found.items()}

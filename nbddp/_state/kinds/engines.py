@@ -60,7 +60,7 @@ def stock_name(cls: type, among: Mapping[str, object]) -> str | None:
 
 def handler_for(cls: type) -> Handler | None:
     if cls is Outline:
-        return _OUTLINE
+        return _PART_OF_TRAINING
     name = stock_name(cls, _HANDLERS)
     return _HANDLERS[name] if name else None
 
@@ -96,12 +96,12 @@ class _Rest:
         raise TypeError("it is set up for one rank")
 
 
-class _Outlines(Objects):
+class _PartOfTraining(Objects):
     def traits(self, obj: Any) -> int:
         return Trait.TRAINABLE
 
 
-class _Engines(_Outlines):
+class _Engines(_PartOfTraining):
     def __init__(self, name: str) -> None:
         self._name = name
         self._rests: weakref.WeakKeyDictionary[Any, _Rest] = weakref.WeakKeyDictionary()
@@ -141,9 +141,10 @@ class _PartlyOwn(Objects):
         self._name, self._own = name, _OWN[name]
 
     def reduced(self, obj: Any) -> Any:
-        make, args, state, *rest = *super().reduced(obj), None
+        value: list[Any] = [*super().reduced(obj), None]
+        make, args, state, *rest = value
         if type(state) is dict:
-            state = {name: value for name, value in state.items() if name not in self._own}
+            state = {name: part for name, part in state.items() if name not in self._own}
         return make, args, state, *rest
 
     def traits(self, obj: Any) -> int:
@@ -158,9 +159,11 @@ class _PartlyOwn(Objects):
             patch.at_end(lambda: arrivals.append((self._name, obj)))
 
 
-_OUTLINE = _Outlines()
+_PART_OF_TRAINING = _PartOfTraining()
 _HANDLERS: dict[str, Handler] = {
     **{name: _Engines(name) for name in _OUTLINES},
+    # They differ by rank in a clock reading or so, which is not worth a notice.
+    **dict.fromkeys(("lightning.ModelCheckpoint", "lightning.EarlyStopping"), _PART_OF_TRAINING),
     **{name: _PartlyOwn(name) for name in _OWN},
     **{name: prepared.Prepared(attribute) for name, attribute in prepared.CLASSES.items()},
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,7 +26,8 @@ class _Modules(Objects):
         elif "parametrizations" in vars(obj).get("_modules", ()):  # torch forbids pickling, as the class is made up
             make, args, state = NEW, (type(obj),), dict(vars(obj))
         else:
-            make, args, state, *rest = *super().reduced(obj), None
+            value: list[Any] = [*super().reduced(obj), None]
+            make, args, state, *rest = value
         if type(state) is dict:
             state = attachments.without(state)
             if recipe := _recipe_of(obj):
@@ -42,6 +44,11 @@ class _Modules(Objects):
             elif _recipe_of(obj) and not sharded.is_fully_sharded(obj):
                 del sharded.recipes[obj]
             state = attachments.with_own(obj, state)
+            if type(obj).__setstate__ is not torch.nn.Module.__setstate__:
+                # It expects a new object, and may wrap methods that are wrapped already, as a torchmetrics Metric does.
+                for name in attachments.without(vars(obj)).keys() - state.keys():
+                    if callable(getattr(type(obj), name, None)):
+                        del vars(obj)[name]
         super().set_state(obj, state)
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
@@ -54,12 +61,13 @@ class _Modules(Objects):
 
 
 def _recipe_of(module: Any) -> sharded.Recipe | None:
-    return sharded.recipes.get(module) if sharded.recipes and type(module).__hash__ else None
+    return sharded.recipes.get(module) if sharded.recipes and isinstance(module, Hashable) else None
 
 
 class _Optimizers(Objects):
     def reduced(self, obj: Any) -> Any:
-        stock = type(obj).__getstate__ is torch.optim.Optimizer.__getstate__
+        cls: Any = type(obj)
+        stock = cls.__getstate__ is torch.optim.Optimizer.__getstate__
         # The stock `__getstate__` drops hooks, a scheduler's link to `step`, and whatever a subclass keeps.
         return (NEW, (type(obj),), dict(vars(obj))) if stock else super().reduced(obj)
 

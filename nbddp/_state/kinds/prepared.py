@@ -48,7 +48,7 @@ def note(prepared: Any, original: Any, owner: Any) -> None:
 
 def for_owner(obj: Any, owner: Any) -> Any:
     """What `owner` should prepare: if another one has prepared `obj`, the original, which is what the notebook has."""
-    origin = _origins.get(obj) if type(obj).__hash__ is object.__hash__ else None
+    origin = next((origin for made, origin in _origins.items() if made is obj), None)  # `obj` may be anything
     return origin[0] if origin and origin[1]() is not owner else obj
 
 

@@ -51,7 +51,7 @@ def _region(t: Any) -> tuple[slice, ...]:
         raise TypeError(f"a DTensor placed as {t.placements} has no plain parts; call .full_tensor() on it")
     coordinate = t.device_mesh.get_coordinate()
     if coordinate is None:
-        return (slice(0, 0),) * t.ndim
+        return tuple(slice(0, 0) for _ in t.shape)
     spans = [range(length) for length in t.shape]
     splits = [(index, placement) for index, placement in enumerate(t.placements) if hasattr(placement, "dim")]
     for index, placement in sorted(splits, key=lambda split: type(split[1]).__name__ == "_StridedShard"):

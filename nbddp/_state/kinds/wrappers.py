@@ -166,7 +166,9 @@ class _Wrappers(Handler):
             return
         extras, training = as_dict(state[0]), state[1]
         if recipe := vars(obj).pop("_recipe", None):
-            patch.at_end(lambda: _wrap(obj, *recipe, extras, training), last=True)  # once the weights are in place
+            module, options, hooks = recipe
+            # Last, once the weights are in place.
+            patch.at_end(lambda: _wrap(obj, module, options, hooks, extras, training), last=True)
         else:
             vars(obj).update(extras, training=training)
 
