@@ -94,6 +94,7 @@ class Site:
         self.env = {"TMPDIR": str(self.own), "IPYTHONDIR": str(self.own / "ipython"), "CUDA_VISIBLE_DEVICES": ""}
         self.env |= {"RAY_TMPDIR": str(self.own), "RAY_USAGE_STATS_ENABLED": "0"}
         self.env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        self.env |= {name: os.environ[name] for name in ("PYTHONPATH",) if name in os.environ}  # sshd would drop it
         self.machines = self.alpha, self.beta = Machine("alpha", self), Machine("beta", self)
         self.beta.run("mount", "-t", "tmpfs", "tmpfs", self.own)
         self.alpha.run("ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", self.beta.holder.pid)
