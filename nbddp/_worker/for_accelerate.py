@@ -6,6 +6,7 @@ Accelerate keeps one state per process and refuses to change it. Here it lasts u
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from typing import Any
@@ -25,10 +26,10 @@ _inherited = False
 
 
 def install() -> None:
-    if accelerator.on_gpu():  # left alone, it takes the GPU whose number is the local rank
-        os.environ["ACCELERATE_TORCH_DEVICE"] = str(_host.current.device)
-    else:  # left alone, it runs as one process, or takes a GPU
+    if not accelerator.on_gpu():  # left alone, it runs as one process, or takes a GPU
         os.environ["ACCELERATE_USE_CPU"] = "true"
+    elif _host.current.device != f"cuda:{os.environ['LOCAL_RANK']}":  # which is the GPU that it would take
+        os.environ["ACCELERATE_TORCH_DEVICE"] = str(_host.current.device)
     when_imported("accelerate.state", _adapt_state)
     when_imported("accelerate.accelerator", _adapt_accelerator)
 
@@ -52,6 +53,11 @@ def _adapt_state(module: Any) -> None:
         else:  # it would name the GPU by the local rank
             dist.barrier()
 
+    def reset(original: Any, *args: Any, **kwargs: Any) -> None:
+        _start_afresh()  # making TrainingArguments does this, which would end the trainers of earlier cells
+        original(*args, **kwargs)
+
+    around(module.AcceleratorState, "_reset_state", reset)
     around(module.PartialState, "__init__", construct)
     around(module.PartialState, "wait_for_everyone", wait)
 
@@ -111,11 +117,14 @@ def _prepare_model(original: Any, self: Any, model: Any, *args: Any, **kwargs: A
 
 
 def _join_arguments(args: Any) -> None:
-    """Setting them up clears the state that the accelerators of earlier cells still use."""
-    state = sys.modules["accelerate.state"].AcceleratorState._shared_state
-    before = dict(state)
-    args._setup_devices  # noqa: B018  # a cached property, which makes `distributed_state`
-    state.update(before)
+    """Setting them up would clear the state that the accelerators of earlier cells still use."""
+    global _inherited
+    cls = importlib.import_module("accelerate.state").AcceleratorState
+    before, cls._shared_state = (cls._shared_state, _inherited), {}
+    try:
+        args._setup_devices  # noqa: B018  # a cached property, which makes `distributed_state`
+    finally:
+        cls._shared_state, _inherited = before
 
 
 def _join_state(state: Any) -> None:

@@ -62,6 +62,13 @@ def test_what_an_earlier_cell_made_joins_the_group(ready, first, lines):
     assert ready.on_ranks("args.process_index, trainer.evaluate(data)['eval_loss'] > 0") == [(0, True), (1, True)]
 
 
+def test_a_trainer_outlives_the_making_of_another(ready):
+    ready.run("%%ddp\nfirst = Trainer(model, arguments(), train_dataset=data)")
+    ready.run("%%ddp\nsecond = Trainer(copy.deepcopy(model), arguments(), train_dataset=data)")
+    assert ready.run("%%ddp\nfirst.train();").notices == ""
+    assert_as_one_process(ready)
+
+
 def test_a_model_trained_in_mixed_precision_comes_back_plain(ready):
     assert ready.run(TRAIN.replace("arguments()", "arguments(bf16=True, use_cpu=True)")).notices == ""
     assert ready.value("gap()") > 1e-4

@@ -115,7 +115,7 @@ def follow_parameters(patch: Patch) -> None:
         id(value): (value, shards.part_of(parameter, value))
         for optimizer in optimizers
         for parameter, state in vars(optimizer).get("state", {}).items()
-        if shards.is_shard(parameter)
+        if shards.is_shard(parameter) and parameter.ndim  # or a step count would pass for its like
         for value in state.values()
         if isinstance(value, torch.Tensor) and not shards.is_shard(value) and value.shape == parameter.shape
     }
