@@ -78,7 +78,7 @@ def _warn_of_fsdp1(original: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _fully_shard(original: Any, module: Any, **options: Any) -> Any:
-    modules = [module] if isinstance(module, torch.nn.Module) else list(module)
+    modules: list[Any] = [module] if isinstance(module, torch.nn.Module) else list(module)
     recipe = sharded.recipe_for(modules, options)
     if modules and all(sharded.is_fully_sharded(member) for member in modules):
         if any(sharded.recipes.get(member, recipe) != recipe for member in modules):
@@ -92,6 +92,9 @@ def _fully_shard(original: Any, module: Any, **options: Any) -> Any:
     _unshare_hooks(modules)
     result = original(module, **options)
     sharded.recipes.update(dict.fromkeys(modules, recipe))
+    if dist.get_backend() == "gloo":  # asked for a mean, gloo's reduce-scatter in torch 2.8 silently gives the sum
+        for member in filter(sharded.is_fully_sharded, modules):
+            member.set_force_sum_reduction_for_comms(True)
     return result
 
 
