@@ -18,6 +18,7 @@ from nbddp._errors import NbddpError
 from nbddp._notebook import environment
 from nbddp._notebook.board import name_ranks
 from nbddp._notebook.clusters import absences
+from nbddp._notebook.launchers import LocalLauncher
 from nbddp._notebook.layout import Layout, check_fits, plugin_for
 from nbddp._notebook.nodes import Event, Node, Nodes, Overdue
 from nbddp._notebook.settings import Settings
@@ -82,7 +83,10 @@ class Pool:
         fork = self.settings.start_method == "fork" or (
             self.settings.start_method == "auto" and sys.platform == "linux"
         )
-        return environment.read_at_start(), fork
+        variables = environment.read_at_start()
+        if not isinstance(self.nodes.launcher, LocalLauncher):  # the rest describe the kernel's machine alone
+            variables = {n: v for n, v in variables.items() if environment.goes_to_other_machines(n, self.settings.env)}
+        return variables, fork
 
     @property
     def outdated(self) -> list[str]:
@@ -93,7 +97,7 @@ class Pool:
 
     def accept_environment(self) -> None:
         """The ranks changed the variables themselves, so they are as the user wants them there."""
-        self._started_with = self._started_with and (environment.read_at_start(), self._started_with[1])
+        self._started_with = self._started_with and (self._wanted()[0], self._started_with[1])
 
     def warm_up(self) -> None:
         """Have a fork server on its way for today's environment. It does not wait."""

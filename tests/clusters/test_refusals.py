@@ -68,9 +68,10 @@ def test_names_are_unique_on_one_host():
 
 
 @pytest.mark.slow
-def test_bad_options_are_refused_and_the_pool_stays(nb):
+def test_bad_options_are_refused_and_the_pool_stays(open_notebook):
     for package in ("ray", "ipyparallel"):
         pytest.importorskip(package)
+    nb = open_notebook()
     pids = nb.on_ranks("os.getpid()")
     nb.run("number = 3")
     for options, words in {

@@ -105,6 +105,8 @@ def test_what_is_not_shipped_is_explained(nb, site):
 def test_only_variables_for_training_or_named_ones_cross(nb, on_beta):
     nb.run("os.environ.update(API_TOKEN='hush', TOKENIZERS_PARALLELISM='false', COLOUR='red')")
     nb.run("%config DDPMagics.env = ['COLOUR']")
+    nb.run("os.environ['OMP_NUM_THREADS'] = '7'")
+    assert not nb.run("%%ddp\npass").notices  # it is the kernel's alone, so the ranks are not restarted for it
     read = "[os.environ.get(name) for name in ('API_TOKEN', 'TOKENIZERS_PARALLELISM', 'COLOUR')]"
     assert nb.on_ranks(read) == [[None, "false", "red"]] * 4
     assert "DDPMagics.env" in nb.fail("%%ddp\nos.environ['API_TOKEN']").notices
