@@ -9,13 +9,9 @@ with their reshuffling. The ratio is the median over rounds; the target is 0.97 
 from __future__ import annotations
 
 import argparse
-import ast
 import statistics
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from jupyter_client import BlockingKernelClient, KernelManager
+from harness import Kernel, kernel
 
 #: Name, layer width, samples for each rank in a batch, and extra samples that keep a batch from splitting evenly.
 CASES = [("tiny MLP", 32, 32, 0), ("MLP", 512, 128, 0), ("MLP, uneven batches", 512, 128, 1)]
@@ -61,35 +57,10 @@ def throughput(prepared, seconds, *case):
 """
 
 
-@contextmanager
-def kernel() -> Iterator[BlockingKernelClient]:
-    manager = KernelManager()
-    manager.kernel_spec.argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    manager.start_kernel()
-    client = manager.client()
-    client.start_channels()
-    try:
-        client.wait_for_ready(60)
-        yield client
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel()
-
-
-def run(client: BlockingKernelClient, code: str, expression: str = "None") -> object:
-    reply = client.execute_interactive(code, user_expressions={"value": expression}, output_hook=lambda message: None)
-    content = reply["content"]
-    if content["status"] != "ok":
-        sys.exit("\n".join(content["traceback"]))
-    return ast.literal_eval(content["user_expressions"]["value"]["data"]["text/plain"])
-
-
-def measure(client: BlockingKernelClient, prepared: bool, seconds: float, case: list[int]) -> float:
-    run(client, f"%config DDPMagics.guards = {prepared}")
-    run(client, f"%%ddp\nspeed = throughput({prepared}, {seconds}, *{case})")
-    speed = run(client, "speed", "speed")
-    assert isinstance(speed, float)
-    return speed
+def measure(nb: Kernel, prepared: bool, seconds: float, case: list[int]) -> float:
+    nb.run(f"%config DDPMagics.guards = {prepared}")
+    nb.run(f"%%ddp\nspeed = throughput({prepared}, {seconds}, *{case})")
+    return float(nb.value("speed"))
 
 
 def main() -> None:
@@ -99,17 +70,16 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="length of each timing")
     options = parser.parse_args()
 
-    with kernel() as client:
-        run(client, SETUP)
+    with kernel(SETUP) as nb:
         size = f"-n {options.ranks}" if options.ranks else ""
-        run(client, f"%%ddp {size}\nwhere = f'{{world_size}} ranks on {{device.type}}, torch {{torch.__version__}}'")
-        print(run(client, "where", "where"))
+        nb.run(f"%%ddp {size}\nwhere = f'{{world_size}} ranks on {{device.type}}, torch {{torch.__version__}}'")
+        print(nb.value("where"))
         print(f"{'case':22}{'DDP samples/s':>15}{'prepare samples/s':>19}{'ratio':>8}  quartiles")
         for name, *case in CASES:
             speeds: dict[bool, list[float]] = {False: [], True: []}
             for turn in range(options.rounds):
                 for prepared in (False, True) if turn % 2 else (True, False):
-                    speeds[prepared].append(measure(client, prepared, options.seconds, case))
+                    speeds[prepared].append(measure(nb, prepared, options.seconds, case))
             ratios = [ours / theirs for theirs, ours in zip(speeds[False], speeds[True], strict=True)]
             low, middle, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
             by_hand, ours = (statistics.median(speeds[prepared]) for prepared in (False, True))

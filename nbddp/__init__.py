@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from nbddp._state.share import share
     from nbddp._training.collectives import first, gather, mean, sync
     from nbddp._training.metrics import history, log
+    from nbddp._training.position import local_rank, rank, world_size
     from nbddp._training.prepare import prepare
     from nbddp._training.shard import shard
-    from nbddp._training.world import device, local_rank, rank, world_size
+    from nbddp._training.world import device
 
 __version__ = "0.1.0"
 
@@ -45,9 +46,10 @@ _HOMES = {
     "_state.share": ("share",),
     "_training.collectives": ("first", "gather", "mean", "sync"),
     "_training.metrics": ("history", "log"),
+    "_training.position": ("local_rank", "rank", "world_size"),
     "_training.prepare": ("prepare",),
     "_training.shard": ("shard",),
-    "_training.world": ("device", "local_rank", "rank", "world_size"),
+    "_training.world": ("device",),
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ import msgspec
 
 from nbddp._errors import NbddpError
 from nbddp._notebook import results
-from nbddp._notebook.board import Board, Row
+from nbddp._notebook.board import Board, Row, name_ranks
 from nbddp._notebook.loop import Loop
 from nbddp._notebook.machine import Machine
 from nbddp._notebook.outbound import Delivery, Inputs
@@ -20,6 +21,7 @@ from nbddp._notebook.views import failures
 from nbddp._notebook.views.dashboard import Dashboard
 from nbddp._notebook.views.output import OutputView
 from nbddp._protocol import messages as m
+from nbddp._protocol.records import ABSENT, Key
 from nbddp._state.names import Names
 from nbddp._state.table import PROVIDED
 from nbddp._training import metrics
@@ -198,6 +200,8 @@ class Cell:
             changed = reported.keys | reported.renewed
             if machine.reason is None:
                 self._check_replicas(changed)
+            elif reports and machine.gone:
+                inbound.name_what_is_behind(changed, machine.gone)
             inbound.keep(changed, session.settings.max_return_bytes, plan.no_return)
         finally:
             local = self._pool.nodes.all[0].local if self._pool.nodes.all else False
@@ -208,18 +212,33 @@ class Cell:
             if torn:  # the ranks cannot undo `fully_shard`, so new ones take the notebook's whole tensors
                 session.retire()
 
-    def _check_replicas(self, changed: Collection[object]) -> None:
+    def _check_replicas(self, changed: Collection[Key]) -> None:
         if "diverged" not in self._plan.order.guards or self._left_out:
             return
         names = {key for key in (*self._inputs.scan.seen, *changed) if isinstance(key, str) and not key.startswith("@")}
-        for name in results.diverged(self._shared.ledger, changed, names):  # type: ignore[arg-type]
+        apart = results.diverged(self._shared.ledger, changed, names)
+        told, self._shared.diverged = self._shared.diverged, (self._shared.diverged - names).union(apart)
+        for name in (name for name in apart if name not in told):
             self._shared.say(
                 f"the replicas of `{name}` have diverged: its parameters differ by rank, and the notebook has rank "
                 "0's. Train through nbddp.prepare(model) or DDP(model), not the bare model or its .module."
             )
 
+    def _explain_missing_names(self, machine: Machine) -> None:
+        for rank, fault in machine.faults:
+            if isinstance(fault, m.Failure) and (match := re.match(r"name '(\w+)' is not defined", fault.text)):
+                having = [
+                    r for r in self._pool.ranks if not ABSENT.same(self._shared.ledger.record(match[1], r) or ABSENT)
+                ]
+                if having and rank not in having:
+                    fault.hint = (
+                        f"`{match[1]}` was bound only on {name_ranks(having)}. Bind it on every rank, or make it in a "
+                        "`%%ddp --on 0` cell, whose values reach the other ranks."
+                    )
+
     def _raise_for(self, machine: Machine) -> None:
         if machine.reason == "failure":
+            self._explain_missing_names(machine)
             raise failures.of_failure(machine)
         if machine.deadlock:
             raise failures.of_deadlock(machine.deadlock, machine)

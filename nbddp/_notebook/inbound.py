@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._errors import NbddpError
-from nbddp._notebook import results
+from nbddp._notebook import merging, results
+from nbddp._notebook.board import name_ranks
 from nbddp._notebook.ledger import EVERY, NOTEBOOK, Ledger
 from nbddp._notebook.results import Records
 from nbddp._notebook.shared import Shared
@@ -153,7 +154,16 @@ class Inbound:
         shared, ledger, entries = self._shared, self._shared.ledger, self._shared.table.entries
         self._keep_last_good(reported, lead)
         changed = reported.keys
+        led = reported.records.get(lead, {}) if left_out else {}
+        apart = [
+            (key, r, ledger.record(key, lead), ledger.record(key, r))
+            for key in ledger.own.keys() & led
+            for r in left_out
+        ]
         renewed = ledger.merge(reported.records, lead, left_out)
+        for key, rank, before, own in apart:  # as when the notebook sets one attribute
+            if before and own and (kept := merging.merged(before, led[key], own)):
+                ledger.set_own(key, rank, kept)
         if lead and lead in reported.records:  # the notebook sees that rank's values, not rank 0's
             renewed |= ledger.take_from(lead, ledger.reach([*renewed, *bound], lead, names=False), everywhere=False)
         for name in ledger.own.keys() & bound if left_out and not failed else ():
@@ -178,6 +188,16 @@ class Inbound:
             shared.say(
                 f"{self._listed(copied)} has so many members that are also held elsewhere that they travelled as "
                 "copies. Other variables that hold them have not followed what this cell changed in them."
+            )
+
+    def name_what_is_behind(self, changed: Collection[Key], gone: Collection[int]) -> None:
+        """A survivor's counter or list may be its own, so it cannot stand in for that of a rank that died."""
+        ledger = self._shared.ledger
+        if keys := ledger.own.keys() & changed:
+            where = name_ranks(gone) + " and in the notebook" * (0 in gone)
+            self._shared.say(
+                f"on {where}, these are as they were before the cell, though other ranks went on: "
+                f"{self._listed(keys)}. Assign them before resuming; nbddp.per_rank lists each rank's."
             )
 
     def _keep_last_good(self, reported: Reported, lead: int) -> None:
@@ -219,9 +239,10 @@ class Inbound:
                         f"({store.last_error}), so a crash would lose it. `%ddp pull` fetches it."
                     )
                 shared.pull(fresh - large)
+            shared.pull([name for name in ledger.names if ":" in name] if shared.behind else ())  # no cell names these
         finally:
             for name in sorted(key for key in shared.behind if isinstance(key, str)):
-                if ledger.base[name].kind is Kind.ABSENT:
+                if ledger.base[name].kind is Kind.ABSENT or ":" in name:
                     shared.pull([name])
                 elif not isinstance(shared.namespace.get(name), Remote):
                     shared.stand_in(name, f"`{name}` was left on the ranks. Fetch it with `%ddp pull {name}`.")

@@ -157,8 +157,16 @@ class Ledger:
         self._remove(name)
 
     def resize(self, size: int) -> None:
-        """Shelve what differs by rank. What DDP keeps equal, but for gradients and statistics, is the notebook's."""
+        """Shelve what differs by rank. A replicated model is the notebook's, with its statistics and cached values."""
         if self.size and size != self.size:
+            holders = (
+                key
+                for key, record in self.base.items()
+                if record.traits & Trait.TRAINABLE and record.kind is Kind.OBJECT
+            )
+            for key in [*holders] if self.own and self.replicas else ():
+                parts = self.reach([key], EVERY, names=False, stop=lambda record: record.traits & Trait.SIZED)
+                self.level(parts if not parts.isdisjoint(self.replicas) else ())
             self.level(self.reach(self.replicas, EVERY, names=False) & self.own.keys())
             only_on_first = {
                 key for key, own in self.own.items() if all(record.same(ABSENT) for record in own.values())
@@ -178,8 +186,13 @@ class Ledger:
 
     def differs(self, name: str) -> bool:
         """Whether a variable differs by rank, models and optimizers aside."""
-        keys = self.reach([name], NOTEBOOK, names=False, stop=lambda record: record.traits & Trait.TRAINABLE)
-        if name in self.base and any(self.base[ref].traits & Trait.TRAINABLE for ref in self.base[name].refs[:1]):
+        below = self.reach([name], NOTEBOOK, names=False)
+        if below.isdisjoint(self.own) and not self.torn(below):
+            return False
+        is_model = any(self.base[key].traits & Trait.PARAMETER for key in below)  # a metric is a module too
+        excepted = Trait.INCIDENTAL | (Trait.TRAINABLE if is_model else 0)
+        keys = self.reach([name], NOTEBOOK, names=False, stop=lambda record: record.traits & excepted)
+        if name in self.base and any(self.base[ref].traits & excepted for ref in self.base[name].refs[:1]):
             keys.discard(name)
         owns = (own.get(key, {}) for own in (self.own, *self.shelved.values()) for key in keys)
         return any(record.kind is not Kind.ABSENT for own in owns for record in own.values())
@@ -206,6 +219,9 @@ class Ledger:
             self._remove(key)
         self._suspects = spared
         return list(below)
+
+    def is_unheld(self, key: Key) -> bool:
+        return not self._holders[key]
 
     def hold(self, records: Iterable[Record]) -> None:
         for record in records:

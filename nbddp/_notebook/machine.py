@@ -34,6 +34,7 @@ _SURE_AFTER = {"stalled": 5.0}
 _VICTIM = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|pair closure|Read error|Socket (closed|unexpectedly closed)"
     r"|communicator was aborted|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes|connectFullMesh"
+    r"|^nbddp.first: the block failed on rank"
 )
 
 
@@ -56,6 +57,8 @@ class Machine:
     #: What went wrong by itself, in the order of arrival; and the errors that only followed from that.
     faults: list[tuple[int, m.Failure | m.Exited]] = field(default_factory=list)
     victims: dict[int, m.Failure] = field(default_factory=dict)
+    #: The exception that a rank was in the middle of handling when it was ended, as in `finally: barrier()`.
+    handling: dict[int, m.Failure] = field(default_factory=dict)
     #: Where each rank was when it was ended.
     places: dict[int, list[m.Frame]] = field(default_factory=dict)
     killed: dict[int, m.Exited | None] = field(default_factory=dict)
@@ -118,6 +121,10 @@ class Machine:
         failure = failed.failure
         self.end("quit" if failed.kind == "quit" else "failure", now)
         if failed.kind == "quit" or (failed.kind == "interrupted" and "interrupt" in self.steps):
+            cause = failure.cause
+            while cause and (cause.type_name == "KeyboardInterrupt" or _VICTIM.search(cause.text)):
+                cause = cause.cause
+            self.handling.update({rank: cause} if cause else {})
             innermost = failure
             while innermost.cause and innermost.type_name != "KeyboardInterrupt":
                 innermost = innermost.cause

@@ -25,6 +25,8 @@ from nbddp._state.table import UNBOUND, Namespace
 from nbddp._training import metrics
 
 _decorators: Any = magic  # their annotations do not admit methods
+#: So that `%reload_ext` loses none of the ranks' own values.
+_unloaded: dict[Any, DDPMagics] = {}
 _COMMANDS = ("status", "start", "stop", "restart", "pull", "log", "debug", "doctor")
 
 
@@ -51,7 +53,7 @@ class DDPMagics(Magics, Settings):
         session = self.session
         options = parse_cell_line(self._expand(line))
         code = source.read(session.shell, cell)
-        session.module_attributes |= watch.assigned_in_modules(code.tree, session.shell.user_ns)
+        session.outbound.modules.note_assignments(code.tree)
         order = m.Run(0, "cell", code.text, code.file, roots=["@result"] if code.has_result else [], timed=code.timed)
         order.future_flags = session.shell.compile.flags & ~0x2200  # less the flags that are only for parsing
         with session.working():
@@ -60,6 +62,10 @@ class DDPMagics(Magics, Settings):
                     importlib.import_module("nbddp._notebook.compare").compare(session, order, code.names, options)
                 else:
                     self._show_result(session.run(order, code.names, options))
+                    session.shared.made_alone -= code.names.binds
+                    session.shared.made_alone |= (
+                        source.depending_on_rank(code.tree) if session.shared.ledger.size == 1 else set()
+                    )
             except RankError as error:
                 if (options.pdb or self.pdb) and session.post_mortems:
                     print(error._shown, file=sys.stderr, flush=True)
@@ -79,7 +85,11 @@ class DDPMagics(Magics, Settings):
 
     def _expand(self, line: str) -> str:
         line = re.sub(r"(^|\s)#.*", "", line)
-        return str(self.session.shell.var_expand(line, depth=0)) if "{" in line or "$" in line else line
+        if "{" not in line and "$" not in line:
+            return line
+        with self.session.working():
+            self.session.shared.pull(re.findall(r"\w+", " ".join(re.findall(r"\{.*?\}|\$\w+", line))))
+        return str(self.session.shell.var_expand(line, depth=0))
 
     def _show_result(self, outcome: Outcome) -> None:
         shell, results = self.session.shell, outcome.output.distinct_results()
@@ -158,6 +168,7 @@ class DDPMagics(Magics, Settings):
     def after_plain_cell(self, *_: Any) -> None:
         metrics.fresh = True
         session = self.session
+        session.outbound.modules.resolve()
         if session.shared.ledger.names:
             with session.working():  # entering it frees what the cell has deleted or rebound
                 pass
@@ -167,7 +178,7 @@ class DDPMagics(Magics, Settings):
 
 
 def load(shell: Any) -> None:
-    magics = DDPMagics(shell)
+    magics = _unloaded.pop(shell, None) or DDPMagics(shell)
     shell.register_magics(magics)
     api.current = session = magics.session
     failures.cell_numbers.append(getattr(shell.compile, "_filename_map", {}))
@@ -202,7 +213,7 @@ def unload(shell: Any) -> None:
         magics.session.stop()
     magics.session.surroundings.close()
     magics.undo.close()
-    shell.configurables.remove(magics)
+    _unloaded[shell] = magics
     for kind in ("line", "cell"):
         shell.magics_manager.magics[kind].pop("ddp", None)
     api.current = None

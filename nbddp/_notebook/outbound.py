@@ -6,8 +6,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from nbddp._errors import NbddpError
-from nbddp._notebook import results
+from nbddp._notebook import merging, results
 from nbddp._notebook.ledger import EVERY
+from nbddp._notebook.modules import Modules
 from nbddp._notebook.shared import Shared, refusal
 from nbddp._protocol.records import Changes, Key, Kind, Record, Trait, encode_changes
 from nbddp._state.names import Names
@@ -37,6 +38,7 @@ class Outbound:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._ever_sent: set[str] = set()
+        self.modules = Modules(shared.namespace.variables)
 
     def find(self, names: Names) -> Inputs:
         """Raises if an input cannot be sent. One that the cell may never read gets a stand-in instead."""
@@ -58,7 +60,16 @@ class Outbound:
                 roots.update(shared.namespace.user_names())
             if any(r.kind is Kind.OPAQUE and r.traits & Trait.OF_RANKS for r in scan.records.values()):
                 roots |= self._ever_sent | shared.ledger.names  # a generator or a trainer may use any of them
+            roots -= self.modules.unsendable
             scan.visit(sorted(roots))
+            while more := self.modules.names(scan.modules | names.imports) - roots:
+                for name in sorted(more):
+                    failed = len(scan.failures)
+                    scan.visit([name])
+                    if len(scan.failures) > failed:
+                        self.modules.unsendable.add(name)
+                        return self.find(names)
+                roots |= more
             self._follow_ledger(scan)
         return Inputs(scan, roots, needed, scan.submodules(names.attributes))
 
@@ -101,9 +112,27 @@ class Outbound:
             )
         scan.commit(changed)
         for key, record in changed.items():
-            ledger.assign(key, results.keep_wrappers(ledger, key, record, shared.table.entries))
+            self._assign(key, results.keep_wrappers(ledger, key, record, shared.table.entries))
         self._ever_sent.update(key for key in changed if isinstance(key, str) and not key.startswith("@"))
         scan.sources.clear()
+
+    def assign_attributes(self, key: Key, names: Collection[str]) -> None:
+        if names and key in self._shared.ledger.own and key in self._shared.ledger.base:
+            self._assign(key, self._shared.ledger.base[key], names)
+
+    def _assign(self, key: Key, record: Record, attributes: Collection[str] = ()) -> None:
+        ledger = self._shared.ledger
+        before, owns = ledger.base.get(key), dict(ledger.own.get(key, {}))
+        ledger.assign(key, record)
+        for rank, own in owns.items() if before else ():
+            assert before is not None
+            if kept := merging.merged(before, record, own, attributes):
+                ledger.set_own(key, rank, kept)
+            elif lost := [item for item in merging.overwritten(before, record, own) if str(item) not in attributes]:
+                self._shared.say(
+                    f"the notebook changed a dict in `{[*ledger.names_reaching([key]), 'a variable'][0]}`, so "
+                    f"every rank now has all of it, with rank 0's value for {', '.join(sorted(map(repr, lost))[:5])}."
+                )
 
     def deliveries(self, inputs: Inputs, ranks: Iterable[int], whole: bool = True) -> list[Delivery]:
         """What to send to whom. With `whole`, names that are out of date there but not needed now are unbound."""
@@ -137,10 +166,10 @@ class Outbound:
             return refused
         needed = ledger.reach(inputs.needed, EVERY) - (inputs.roots - inputs.needed) - inputs.scan.code.writes
         for name in sorted(ledger.names & ledger.reach(inputs.roots, EVERY)):
-            if size := ledger.torn(ledger.reach([name], EVERY, names=False)):
+            if ":" not in name and (size := ledger.torn(ledger.reach([name], EVERY, names=False))):
                 why = (
-                    f"`{name}` was made for each of {size} ranks, and there are now {ledger.size}. Make it again in a "
-                    f"%%ddp cell, assign it in a plain cell, or go back to {size} ranks."
+                    f"`{name}` was made for each of {size} ranks, and the pool now has {ledger.size}. Make it "
+                    f"again in a %%ddp cell, assign it in a plain cell, or go back to {size} ranks."
                 )
                 if name in inputs.needed and name in needed:
                     raise NbddpError(why)
@@ -156,6 +185,7 @@ class Outbound:
         shared.check_available(wanted, keys)
         changes.inline = {blob.digest: store.inline[blob.digest] for blob in wanted if blob.digest in store.inline}
         changes.places = {blob.digest: store.places[blob.digest] for blob in wanted if blob.digest not in store.inline}
+        changes.locations = self.modules.locations()
         changes.sources = source_texts(record for _, record in changes.records)
         segments = sorted({place.segment for place in changes.places.values()})
         store.provide(segments, shared.pool.by_node(ranks))

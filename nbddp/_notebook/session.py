@@ -42,8 +42,6 @@ class Session:
         self.surroundings = Surroundings()
         self.pool.on_rank_lost += [self.surroundings.lose, lambda rank: self.post_mortems.discard(rank)]
         self.cell_numbers = itertools.count(1)
-        #: Attributes of the user's modules that a cell has assigned, such as "config:LR".
-        self.module_attributes: set[str] = set()
         #: The latest failure, and the ranks that still hold its frames.
         self.last_error: RankError | None = None
         self.post_mortems: set[int] = set()
@@ -183,13 +181,14 @@ class Session:
                 namespace.variables.setdefault("nbddp", nbddp)
             order.provided = provided.choose(namespace)
             self.shared.notice_rebinding()
-            names.mentions |= self.module_attributes | {f"@{name}" for name in order.provided}
+            names.mentions |= {f"@{name}" for name in order.provided}
             inputs = self.outbound.find(names)
             layout = layout or self._layout(wanted)
             ranks = _among(options.on, layout, "--on")
             shown = options.show if options.show is None else _among(options.show, layout, "--show")
             shown = shown if options.show_given else parse_ranks(settings.show)
             order.guards, order.strict = settings.active_guards(), options.strict or settings.strict
+            order.provided |= {"alone": ""} if len(ranks) == 1 < layout.size else {}
             order.attributes = sorted(names.attributes)
             plan = Plan(order, names, ranks, [rank for rank in ranks if shown is None or rank in shown])
             plan.timeout, plan.no_return = options.timeout or settings.timeout, options.no_return
@@ -199,8 +198,28 @@ class Session:
             self._ensure(layout)
             read = (names.reads | (inputs.scan.code.reads - names.binds)).intersection(PROVIDED)
             provided.point_out(namespace, read, layout, self.say)
+            self._point_out(inputs, names, layout)
             self.post_mortems.difference_update(() if order.mode == "debug" else ranks)
             yield plan, inputs, screen
+
+    def _point_out(self, inputs: Inputs, names: Names, layout: Layout) -> None:
+        for module in self.outbound.modules.edited(inputs.scan.modules):
+            if not self.autoreloads:
+                self.say(
+                    f"`{module}` has been edited since the notebook imported it, and a rank that imports it now runs "
+                    "other code than the notebook. Reload it in a plain cell, or use %autoreload."
+                )
+        for name in sorted(self.shared.made_alone & inputs.needed) if layout.size > 1 else ():
+            self.say(f"`{name}` was worked out for one rank, and all {layout.size} now have that. Make it again.")
+        if layout.size > 1 and "prepare" not in names.attributes | inputs.scan.code.attributes | names.reads:
+            for name in sorted(names.reads & self.shared.namespace.variables.keys()):
+                own = getattr(type(value := self.shared.namespace.get(name)), "forward", None) and vars(value)
+                unwrapped = own and own.get("no_sync") is contextlib.nullcontext
+                if unwrapped and "backward" in names.attributes and not self.shared.is_wrapped(value):
+                    self.say(
+                        f"`{name}` was prepared in a plain cell, which is a world of one, so the ranks will not "
+                        "average its gradients. Call nbddp.prepare inside the %%ddp cell."
+                    )
 
     def run(self, order: m.Run, names: Names, options: CellOptions) -> Outcome:
         with self.ready(order, names, options) as (plan, inputs, screen):

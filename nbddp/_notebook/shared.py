@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import itertools
 import pickle
+import sys
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import xxhash
 
@@ -33,6 +35,10 @@ class Shared:
         self.behind: set[Key] = set()
         #: The names whose difference by rank the user has been told of.
         self.noticed: set[str] = set()
+        #: The models whose replicas the user has been told are apart.
+        self.diverged: set[str] = set()
+        #: Names that a pool of one rank worked out from its rank or its size.
+        self.made_alone: set[str] = set()
         self._epochs = itertools.count(1 << 62)  # far from the ranks' own
         self._may_have_lost = False
         pool.on_rank_lost += [self.ledger.lose, self.store.lose, lambda rank: setattr(self, "_may_have_lost", True)]
@@ -56,6 +62,8 @@ class Shared:
             self.ledger.forget(name)
         self.behind.difference_update(names)
         self.noticed.difference_update(names)
+        self.diverged.difference_update(names)
+        self.made_alone.difference_update(names)
         self.table.drop(names)
         self.collect(names)
 
@@ -164,6 +172,10 @@ class Shared:
         for key in self.table.entries.keys() & keys:
             self.table.entries[key].record = None
 
+    def is_wrapped(self, module: object) -> bool:
+        key = self.table.keys.get(id(module))
+        return any(record.kind is Kind.WRAPPER and record.refs[0] == key for record in self.ledger.base.values())
+
     def has_shards(self) -> bool:
         return any(record.kind is Kind.SHARD or record.traits & Trait.SHARDED for record in self.ledger.base.values())
 
@@ -184,10 +196,14 @@ class _StillWanted:
         self._shared = shared
         self._bound: set[int] | None = None
 
-    def __contains__(self, key: object) -> bool:
+    def __contains__(self, key: Any) -> bool:
         shared = self._shared
         if self._bound is None:
             names = (name for name in shared.namespace.user_names() if name not in shared.ledger.names)
             self._bound = {id(shared.namespace.variables[name]) for name in names}
-        entry = shared.table.entries.get(key)  # type: ignore[call-overload]
-        return key in shared.behind or (entry is not None and id(entry.obj) in self._bound)
+        entry = shared.table.entries.get(key)
+        if key in shared.behind or entry is None or id(entry.obj) in self._bound:
+            return key in shared.behind or entry is not None
+        # `loader = DataLoader(shard); del shard` must leave each rank its own shard.
+        held_elsewhere = shared.ledger.is_unheld(key) and sys.getrefcount(entry.obj) > 2
+        return held_elsewhere and not shared.ledger.reach([key], EVERY, names=False).isdisjoint(shared.ledger.own)

@@ -62,6 +62,24 @@ def read(shell: Any, cell: str) -> Source:
     return Source(text, file, tree, names.of_cell(tree), shows and not rest.lstrip().startswith(b";"), bool(inner))
 
 
+def depending_on_rank(tree: ast.Module) -> set[str]:
+    """The names that a cell works out from its rank or the number of ranks. On one rank, nothing else shows that."""
+    found: set[str] = set()
+    for statement in (node for node in tree.body if isinstance(node, ast.Assign)):
+        words = set(re.findall(r"\w+", ast.unparse(statement.value)))
+        if words & {"rank", "local_rank", "world_size", "get_rank", "shard", *found} and not words & {
+            "to",
+            "device_ids",
+        }:
+            found.update(
+                n.id
+                for target in statement.targets
+                for n in ast.walk(target)
+                if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+            )
+    return found
+
+
 def magics_in(tree: ast.AST) -> list[str]:
     found = []
     for node in ast.walk(tree):

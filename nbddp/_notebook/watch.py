@@ -6,28 +6,27 @@ import ast
 import gc
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import InputRejected
 
 from nbddp._errors import NbddpError
+from nbddp._notebook import marks
 from nbddp._notebook.ledger import EVERY
 from nbddp._notebook.shared import Shared
 from nbddp._notebook.source import magics_in
 from nbddp._notebook.views import failures
-from nbddp._protocol.records import Key, Kind, Trait
+from nbddp._protocol.records import Key
 from nbddp._state import names as analysis
+from nbddp._state import seeding
 from nbddp._state.kinds.base import ATOMS
-from nbddp._state.origins import is_library
 from nbddp._state.table import UNBOUND
 
 if TYPE_CHECKING:
     from nbddp._notebook.session import Session
 
-_OVERWRITING = frozenset({"clear", "fill", "load_state_dict", "zero_grad"})
 _LISTING_MAGICS = frozenset({"who", "whos", "who_ls", "store", "debug", "run"})
-_watchers: list[Watch] = []
 
 
 class Watch(ast.NodeTransformer):
@@ -35,14 +34,14 @@ class Watch(ast.NodeTransformer):
 
     def __init__(self, session: Session) -> None:
         self._session, self._shared = session, session.shared
-        _watchers[:] = [self]
+        self._marker = marks.Marker(session.shared, session.outbound)
 
     def visit(self, node: ast.AST) -> Any:
         shared = self._shared
         if not isinstance(node, ast.Module) or _is_ours(node):
             return node
-        self._session.module_attributes |= assigned_in_modules(node, shared.namespace.variables)
-        if not (shared.behind or shared.ledger.own or shared.ledger.shelved):
+        self._session.outbound.modules.note_assignments(node)
+        if not (shared.behind or shared.ledger.own or shared.ledger.shelved or seeding.unwrapped):
             return node
         try:
             used = analysis.of_cell(node)
@@ -56,7 +55,7 @@ class Watch(ast.NodeTransformer):
             shown = error if isinstance(error, NbddpError) else failures.stopped([], "fetching was stopped")
             rejected._render_traceback_ = shown._render_traceback_  # type: ignore[union-attr]
             raise rejected from None
-        return ast.fix_missing_locations(_Marker(shared).visit(node))
+        return ast.fix_missing_locations(self._marker.visit(node))
 
     def _prepare_for(self, tree: ast.Module, used: analysis.Names) -> None:
         shared = self._shared
@@ -68,13 +67,19 @@ class Watch(ast.NodeTransformer):
         with self._session.working():
             while True:
                 names, keys, complete = _reach(shared, roots, 200_000 if shared.behind else 2_000)
-                complete &= not used.dynamic and _LISTING_MAGICS.isdisjoint(magics_in(tree))
+                complete &= used.attributes.isdisjoint(
+                    ["__main__", "user_ns", *(["modules"] if "sys" in names else [])]
+                )
+                complete &= "__main__" not in names and not used.dynamic and _LISTING_MAGICS.isdisjoint(magics_in(tree))
                 wanted = shared.ledger.reach([*names, *keys], EVERY) & shared.behind if complete else set(shared.behind)
                 if not wanted:
                     break
                 with self._session.showing_transfers():
                     shared.pull(wanted)
-            for name in sorted((names & shared.ledger.names) - shared.noticed):
+            for name in names:  # `from random import seed`, which the cell is about to call
+                seeding.unwrapped.get(id(shared.namespace.get(name)), lambda: None)()
+            perhaps_assigned = used.writes - used.binds - updated  # as in `with no_grad(): out = ...`, then `out`
+            for name in sorted((names & shared.ledger.names) - shared.noticed - perhaps_assigned):
                 shared.noticed.add(name)
                 if shared.ledger.differs(name):
                     shared.say(
@@ -82,102 +87,11 @@ class Watch(ast.NodeTransformer):
                         "all; inside a %%ddp cell, nbddp.gather or nbddp.mean combines them."
                     )
 
-    def level(self, name: str | None, obj: Any, deep: bool) -> None:
-        """The notebook has assigned this, perhaps the very value that it had: the ranks' own values give way."""
-        shared = self._shared
-        if name is not None and (key := shared.table.keys.get(id(obj))) is None:
-            shared.forget([name])
-        elif key := shared.table.keys.get(id(obj)):
-            bulk = shared.ledger.base.get(key) and shared.ledger.base[key].kind in (Kind.TENSOR, Kind.VIEW)
-            skip = (lambda record: record.traits & Trait.TRAINABLE) if name else None
-            keys = shared.ledger.reach([name or key], EVERY, names=False, stop=skip) if deep or bulk else [key]
-            shared.ledger.level(keys)
-
-
-def assigned(name: str | None, obj: Any, deep: bool) -> None:
-    """Called from the marks that `_Marker` puts into a plain cell."""
-    for watcher in _watchers:
-        watcher.level(name, obj, deep)
-
-
-class _Marker(ast.NodeTransformer):
-    """Marks the statements that write to a per-rank variable, since writing an equal value leaves no trace."""
-
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
-
-    def _is_shared(self, node: ast.AST) -> bool:
-        root = _root(node)
-        return root is not None and root in self._shared.ledger.names
-
-    def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.expr):
-            return node
-        self.generic_visit(node)
-        if (
-            isinstance(node, ast.Expr)
-            and isinstance(node.value, ast.Call)
-            and isinstance(node.value.func, ast.Attribute)
-        ):
-            method = node.value.func
-            if (method.attr in _OVERWRITING or method.attr in ("zero_", "fill_", "copy_")) and self._is_shared(
-                method.value
-            ):
-                return [_mark(node, None, method.value, True), node]  # before it, so that it stays the last expression
-        if isinstance(node, ast.For):
-            node.body[:0] = self._marks(node, [node.target])
-        elif isinstance(node, ast.Assign):
-            return [node, *self._marks(node, node.targets)]
-        elif isinstance(node, ast.AugAssign) or (isinstance(node, ast.AnnAssign) and node.value):
-            return [node, *self._marks(node, [node.target])]
-        return node
-
-    def _marks(self, statement: ast.stmt, targets: Iterable[ast.expr]) -> Iterator[ast.stmt]:
-        for target in targets:
-            if isinstance(target, ast.Tuple | ast.List):
-                yield from self._marks(statement, target.elts)
-            elif isinstance(target, ast.Name) and self._is_shared(target):
-                yield _mark(statement, target.id, target, True)
-            elif isinstance(target, ast.Attribute | ast.Subscript) and self._is_shared(target.value):
-                yield _mark(statement, None, target.value, False)
-
-
-def _mark(at: ast.stmt, name: str | None, value: ast.expr, deep: bool) -> ast.stmt:
-    call = f"__import__({__name__!r}, fromlist=['_']).assigned({name!r}, {ast.unparse(value)}, {deep})"
-    mark = ast.parse(call).body[0]
-    for node in ast.walk(mark):
-        ast.copy_location(node, at)
-    return mark
-
-
-def _root(node: ast.AST) -> str | None:
-    """The name at the start of a path such as `a.b['c']`, if following the path again has no effect."""
-    while isinstance(node, ast.Attribute) or (isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant)):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else None
-
 
 def _is_ours(tree: ast.Module) -> bool:
     call = tree.body[0].value if len(tree.body) == 1 and isinstance(tree.body[0], ast.Expr) else None
     texts = [arg.value for arg in call.args if isinstance(arg, ast.Constant)] if isinstance(call, ast.Call) else []
     return bool(texts and magics_in(tree)) and (texts[0] == "ddp" or str(texts[-1]).lstrip().startswith("%%ddp"))
-
-
-def assigned_in_modules(tree: ast.AST, variables: dict[str, Any]) -> set[str]:
-    """`config.LR = 0.1` on a module of the user's, as "config:LR". The ranks' own import of it would miss that."""
-    found = set()
-    for node in ast.walk(tree):
-        stored = isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load)
-        called = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-        path: Any = node if stored else node.func.value if called else None  # type: ignore[attr-defined]
-        while isinstance(path, ast.Attribute | ast.Subscript) and not isinstance(path.value, ast.Name):
-            path = path.value
-        module = variables.get(path.value.id) if isinstance(path, ast.Attribute) else None  # type: ignore[attr-defined]
-        if isinstance(module, types.ModuleType) and not is_library(module.__name__):
-            value = vars(module).get(path.attr)
-            if not isinstance(value, type | types.ModuleType) and (stored or isinstance(value, list | dict | set)):
-                found.add(f"{module.__name__}:{path.attr}")
-    return found
 
 
 def _reach(shared: Shared, roots: Iterable[str], most: int) -> tuple[set[str], set[Key], bool]:
@@ -199,6 +113,8 @@ def _reach(shared: Shared, roots: Iterable[str], most: int) -> tuple[set[str], s
         if type(obj) in ATOMS or obj is UNBOUND or id(obj) in seen or isinstance(obj, types.ModuleType):
             continue
         seen[id(obj)] = obj
+        if type(obj) is dict and "__spec__" in obj:  # a module's globals
+            continue
         keys.update(filter(None, [shared.table.keys.get(id(obj))]))
         if isinstance(obj, types.FunctionType):
             if obj.__globals__ is variables:

@@ -47,6 +47,7 @@ class Trait:
     FIXED = 64  # cannot be patched, only made anew
     OF_RANKS = 128  # an opaque object that the ranks made
     PARAMETER = 256
+    INCIDENTAL = 512  # its state holds addresses, so it always seems to differ by rank
 
 
 class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -99,6 +100,8 @@ class Changes(msgspec.Struct, omit_defaults=True):
     #: Submodules that code reaches as attributes of a package, and that importing the package does not load.
     submodules: list[str] = []
     sources: dict[str, str] = {}
+    #: The files of the user's top-level modules, which may lie outside `sys.path`.
+    locations: dict[str, str] = {}
     #: From a rank: the tensors and optimizers that DDP keeps equal on all ranks.
     replicas: list[int] = []
     #: From a rank: objects that it has let go of. To a rank: names whose value there is out of date.

@@ -8,15 +8,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import logging
 import operator
 import os
 import pickle
 import random
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from nbddp._state.preferences import PREFERENCES
 
 #: The value of an item that is gone.
 GONE = b""
@@ -79,40 +79,9 @@ def _set_hook_ids(hooks: Any, next_id: int) -> None:
     hooks.RemovableHandle.next_id = max(hooks.RemovableHandle.next_id, next_id)
 
 
-def _logging(_: Any) -> Any:
-    loggers = logging.root.manager.loggerDict.items()
-    levels = {name: level for name, logger in loggers if (level := getattr(logger, "level", 0)) and "." not in name}
-    formats = [
-        (handler.formatter._fmt, handler.formatter.datefmt, handler.stream is sys.stdout)
-        for handler in logging.root.handlers
-        if type(handler) is logging.StreamHandler and handler.formatter
-    ]
-    return logging.root.level, levels, formats[:1]
-
-
-def _set_logging(_: Any, value: Any) -> None:
-    level, levels, formats = value
-    for text, date, to_stdout in formats:
-        logging.basicConfig(format=text, datefmt=date, stream=sys.stdout if to_stdout else None, force=True)
-    for name, own in {"": level, **levels}.items():
-        logging.getLogger(name).setLevel(own)
-
-
-def _warning_filters(_: Any) -> Any:
-    return [entry for entry in warnings.filters if entry[2].__module__ == "builtins"]
-
-
-def _set_warning_filters(_: Any, filters: Any) -> None:
-    others = [entry for entry in warnings.filters if entry[2].__module__ != "builtins"]
-    warnings.resetwarnings()
-    warnings.filters[:] = [*others, *filters]  # type: ignore[index]
-
-
 _ITEMS: dict[str, _Item] = {
     "cwd": ("os", lambda _: os.getcwd(), lambda _, path: os.chdir(path)),
     "path": ("sys", lambda _: [str(entry) for entry in sys.path], _set_path),
-    "logging": ("logging", _logging, _set_logging),
-    "warnings": ("warnings", _warning_filters, _set_warning_filters),
     "hook ids": ("torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _set_hook_ids),
     "random:python": ("random", lambda _: random.getstate(), lambda _, state: random.setstate(state)),
     "random:numpy": ("numpy.random", _numpy_stream, _set_numpy_stream),
@@ -144,14 +113,20 @@ def _pickled_dtype(dtype: Any) -> bytes:
     return b"ctorch\n" + str(dtype).removeprefix("torch.").encode() + b"\n."
 
 
-def snapshot() -> dict[str, bytes]:
-    items = {f"env:{os.fsdecode(name)!a}": b"=" + value for name, value in _variables().items()}
+def snapshot(preferences: bool = True) -> dict[str, bytes]:
+    items = dict(_variables(tuple(os.environb._data.items())))  # type: ignore[attr-defined]
+    for module, (getter, _) in PREFERENCES.items() if preferences else ():
+        with contextlib.suppress(Exception):  # half-imported, or set to something that cannot be pickled
+            if module in sys.modules:
+                items[f"prefer:{module}"] = pickle.dumps(getter(sys.modules[module]))
     items.update((name, value) for name in _ITEMS if (value := read(name)) is not None)
     return items
 
 
-def _variables() -> dict[bytes, bytes]:
-    return {name: value for name, value in os.environb.items() if name.decode("latin-1") not in RANK_VARIABLES}
+@functools.lru_cache(maxsize=1)
+def _variables(raw: tuple[tuple[bytes, bytes], ...]) -> dict[str, bytes]:
+    names = ((os.fsdecode(name), value) for name, value in raw)
+    return {f"env:{name!a}": b"=" + value for name, value in names if name not in RANK_VARIABLES}
 
 
 def variable_of(item: str) -> str | None:
@@ -164,14 +139,28 @@ def difference(now: Mapping[str, bytes], before: Mapping[str, bytes]) -> dict[st
     return changed | {name: GONE for name in before.keys() - now.keys() if name.startswith("env:") and before[name]}
 
 
-def apply(items: Mapping[str, bytes]) -> None:
-    """Items of modules that this process has not imported are skipped."""
+def _if_imported(module: str, adapt: Callable[[Any], None]) -> None:
+    if module in sys.modules:
+        adapt(sys.modules[module])
+
+
+def _prefer(name: str, value: bytes, module: Any) -> None:
+    with contextlib.suppress(Exception):  # another release of the library, with other settings
+        PREFERENCES[name][1](module, pickle.loads(value))
+
+
+def apply(
+    items: Mapping[str, bytes], when_imported: Callable[[str, Callable[[Any], None]], None] = _if_imported
+) -> None:
+    """Items of modules that this process has not imported are skipped, unless `when_imported` keeps them for later."""
     for name, value in items.items():
         if variable := variable_of(name):
             if value:
                 os.environb[os.fsencode(variable)] = value[1:]
             else:
                 os.environ.pop(variable, None)
+        elif name.startswith("prefer:"):
+            when_imported(name[7:], functools.partial(_prefer, name[7:], value))
         elif (name in _ITEMS and read(name) not in (value, None)) or name == "cwd":
             module, _, setter = _ITEMS[name]
             with contextlib.suppress(FileNotFoundError):

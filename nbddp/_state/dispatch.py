@@ -98,7 +98,7 @@ def goes_by_name(obj: Any) -> bool:
         return is_importable(obj) or not obj.__flags__ & (1 << 9)  # a type written in C cannot be copied anyway
     if isinstance(obj, enum.Enum):
         return is_importable(type(obj))
-    if type(obj) is types.FunctionType:
+    if type(obj) is types.FunctionType or "cython_function" in type(obj).__name__:
         return is_importable(obj)
     # Cached functions, ufuncs and the like: callable objects that stand under their own name in a module.
     own = getattr(obj, "__dict__", None) if callable(obj) else None

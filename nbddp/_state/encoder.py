@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import enum
 import io
 import pickle
@@ -20,6 +21,8 @@ from nbddp._state.origins import is_importable
 
 _NATIVE = ATOMS | {tuple}
 _CONTAINERS = (list, dict, set, bytearray)
+#: The persistent id of the one string that is compared by identity.
+SUPPRESS = False
 _LARGE = 64 << 10
 
 
@@ -32,7 +35,9 @@ class Encoder(pickle.Pickler):
         self._reducers: dict[type, values.Reducer | None] = {}
         self._by_name: dict[int, Any] = {}
         self.sources: dict[bytes, blobs.Source] = {}
+        #: The modules that were met, and the homes of the functions and classes that go by name.
         self.modules: set[str] = set()
+        self.homes: set[str] = set()
 
     def encode(self, parts: Parts) -> Record:
         self._refs: list[Key] = []
@@ -60,7 +65,7 @@ class Encoder(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
         cls = type(obj)
         if cls in _NATIVE:
-            return None
+            return SUPPRESS if obj is argparse.SUPPRESS else None
         if id(obj) not in self._known:
             if cls is pickle.PickleBuffer:
                 self._blobs.append(_from_pickle_buffer(obj))
@@ -77,10 +82,11 @@ class Encoder(pickle.Pickler):
             return True
         if cls not in self._reducers:
             self._reducers[cls] = None if issubclass(cls, enum.Enum) else values.reducer_for(cls)
-        if self._reducers[cls]:
+        if self._reducers[cls] and not (callable(obj) and values.global_reference(obj)):
             return True
         if dispatch.goes_by_name(obj) or values.global_reference(obj):
             self._by_name[id(obj)] = obj
+            self.homes.add(str(getattr(obj, "__module__", "")))
             return True
         if cls is types.FunctionType or cls is types.CellType or issubclass(cls, type):
             return False

@@ -6,6 +6,7 @@ come last. In the notebook, an object that cannot be made costs only itself, and
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import io
@@ -15,6 +16,7 @@ from typing import Any
 
 from nbddp._protocol.records import Blob, Key, Kind, Record, Trait
 from nbddp._state import blobs, devices, dispatch, memory
+from nbddp._state.encoder import SUPPRESS
 from nbddp._state.kinds.base import Handler
 from nbddp._state.kinds.bulk import collector_paused
 from nbddp._state.relink import relink
@@ -178,6 +180,8 @@ class Patch:
         try:
             self._apply(key, record)
         except Exception as error:
+            if isinstance(key, str) and ":" in key and isinstance(error, ImportError):
+                return  # no code here can see that module either
             if not self.table.in_notebook:
                 raise PatchError(self.name_of(key)) from error
             self._roll_back(mark)
@@ -351,4 +355,6 @@ class _Unpickler(pickle.Unpickler):
     blobs: blobs.Reader
 
     def persistent_load(self, pid: int) -> Any:
+        if pid is SUPPRESS:
+            return argparse.SUPPRESS
         return self.resolve(self.record.refs[pid]) if pid >= 0 else self.blobs.private(self.record.blobs[-pid - 1])

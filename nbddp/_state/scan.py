@@ -116,7 +116,7 @@ class Scan:
         if isinstance(key, int) and old and old.kind is Kind.OPAQUE and not self.table.in_notebook:
             self.blind |= not isinstance(obj, Remote)
             return old
-        if isinstance(obj, Remote) and isinstance(key, int):
+        if isinstance(obj, Remote) and (isinstance(key, int) or (old and old.kind is Kind.OPAQUE)):
             return old or self.opaque(key, repr(obj)[1:-1])
         if obj is UNBOUND:
             return ABSENT
@@ -289,6 +289,10 @@ class Scan:
 
     def sources_of(self, changed: dict[Key, Record]) -> dict[bytes, blobs.Source]:
         return {blob.digest: self.sources[blob.digest] for record in changed.values() for blob in record.blobs}
+
+    @property
+    def modules(self) -> set[str]:
+        return self._encoder.modules | self._encoder.homes | self.code.imports
 
     def submodules(self, attributes: set[str]) -> list[str]:
         found: list[str] = []

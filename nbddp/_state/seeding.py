@@ -14,6 +14,14 @@ _SEEDERS = {
 }
 
 
+#: By id: the seeding functions that have been wrapped, and their wrappers, each with the name that it travels by.
+travels_as: dict[int, tuple[Any, tuple[str, str]]] = {}
+
+
+#: By id: while a watch is on, what to call for code that holds a seeding function from before it was wrapped.
+unwrapped: dict[int, Callable[[], None]] = {}
+
+
 class SeedWatch:
     def __init__(self, seeded: Callable[[str], None]) -> None:
         self._seeded = seeded
@@ -28,6 +36,7 @@ class SeedWatch:
     def stop(self) -> None:
         for (module, name), original in self._originals.items():
             setattr(sys.modules[module], name, original)
+            unwrapped.pop(id(original), None)
         self._originals.clear()
 
     def _wrap(self, stream: str, place: tuple[str, str], original: Any) -> Any:
@@ -37,5 +46,7 @@ class SeedWatch:
             self._seeded(stream)
             return result
 
-        seed.__module__, seed.__qualname__ = place  # so that it travels by name
+        seed.__module__, seed.__qualname__ = place
+        unwrapped[id(original)] = functools.partial(self._seeded, stream)
+        travels_as.update({id(seed): (seed, place), id(original): (original, place)})
         return seed

@@ -29,8 +29,12 @@ class Namespace:
         self._own: dict[str, Any] = {}
 
     def get(self, name: str) -> Any:
-        home, short = self._home(name, load=False)
-        value = home.get(short, UNBOUND)
+        if ":" in name:
+            owner, attribute = _owner_of(name, load=False)
+            return (
+                vars(owner).get(attribute, UNBOUND) if isinstance(owner, type) else getattr(owner, attribute, UNBOUND)
+            )
+        value = (self._own if name.startswith("@") else self.variables).get(name, UNBOUND)
         if name in PROVIDED or (name.startswith("__") and name.endswith("__") and len(name) > 4):
             return UNBOUND
         if name in ("get_ipython", "exit", "quit", "open") and self.hidden.get(name) is value:
@@ -38,11 +42,11 @@ class Namespace:
         return value
 
     def set(self, name: str, value: Any) -> None:
-        home, short = self._home(name, load=value is not UNBOUND)
+        home = self._own if name.startswith("@") else self.variables
         if value is not UNBOUND:
-            home[short] = value
+            setattr(*_owner_of(name, load=True), value) if ":" in name else home.update({name: value})
         elif self.get(name) is not UNBOUND:
-            del home[short]
+            delattr(*_owner_of(name, load=False)) if ":" in name else home.pop(name)
 
     def user_names(self) -> list[str]:
         hidden = self.hidden
@@ -52,15 +56,14 @@ class Namespace:
             if isinstance(name, str) and name.isidentifier() and hidden.get(name, UNBOUND) is not value
         ]
 
-    def _home(self, name: str, load: bool) -> tuple[dict[str, Any], str]:
-        if name.startswith("@"):
-            return self._own, name
-        module, colon, attribute = name.partition(":")
-        if not colon:
-            return self.variables, name
-        if load or module in sys.modules:
-            return vars(importlib.import_module(module)), attribute
-        return {}, attribute
+
+def _owner_of(name: str, load: bool) -> tuple[Any, str]:
+    module, _, path = name.partition(":")
+    owner = importlib.import_module(module) if load else sys.modules.get(module)
+    *classes, attribute = path.split(".")
+    for part in classes:
+        owner = getattr(owner, part, None)
+    return owner, attribute
 
 
 @dataclass(slots=True)

@@ -19,6 +19,7 @@ from typing import Any
 
 import cloudpickle
 
+from nbddp._state import seeding
 from nbddp._state.kinds import objects
 from nbddp._state.kinds.base import in_order
 
@@ -37,6 +38,12 @@ _BY_CLOUDPICKLE = {
     if cls in (classmethod, staticmethod, property, types.GetSetDescriptorType, types.MappingProxyType, memoryview)
     or cls.__name__.endswith(("dict_keys", "dict_values", "dict_items"))
 }
+_GLOBAL_GENERATORS = (
+    ("random", "_inst", "random"),
+    ("numpy.random.mtrand", "_rand", "numpy.random"),
+    ("torch", "default_generator", "torch._C"),
+)
+_METHODS = ("method", "builtin_function_or_method")
 _BUILTIN_TYPES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
 
 
@@ -74,6 +81,14 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
     for name in ("stdout", "stderr", "stdin", "__stdout__", "__stderr__"):
         if obj is getattr(sys, name):
             return _attribute, ("sys", name)
+    if id(obj) in seeding.travels_as:
+        return _attribute, seeding.travels_as[id(obj)][1]
+    for module, generator, public in _GLOBAL_GENERATORS:
+        if (own := getattr(sys.modules.get(module), generator, None)) is not None:
+            if obj is own:
+                return _attribute, (module, generator)
+            if type(obj).__name__ in _METHODS and obj.__self__ is own and hasattr(sys.modules[public], obj.__name__):
+                return _attribute, (public, obj.__name__)  # `from random import shuffle` draws from the global stream
     cls = type(obj)
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from nbddp._protocol import messages as m
 from nbddp._state.origins import is_library_file
 from nbddp._worker.console import Console, NoInput
+from nbddp._worker.imports import when_imported
 
 
 class _Terminal:
@@ -118,8 +119,8 @@ class Debugger:
         breakpoint.__module__, breakpoint.__qualname__ = "torch.distributed", "breakpoint"
         sys.breakpointhook = pdb.set_trace = set_trace
         dist.breakpoint = breakpoint
-        if ipython_debugger := sys.modules.get("IPython.core.debugger"):
-            ipython_debugger.set_trace = set_trace  # type: ignore[attr-defined]
+        for module in ("IPython.core.debugger", "ipdb", "ipdb.__main__"):
+            when_imported(module, lambda debugger: setattr(debugger, "set_trace", set_trace))
 
     def reset(self) -> None:
         if self._pdb is not None:

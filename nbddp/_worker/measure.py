@@ -11,6 +11,7 @@ import torch
 from torch._dynamo import OptimizedModule
 from torch.nn.modules import module as global_hooks
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
 
 from nbddp import _host
 from nbddp._state.kinds import shards
@@ -30,7 +31,7 @@ class _Counter:
     def leave(self, module: Any, args: Any, kwargs: Any, output: Any = None) -> None:
         self._depth -= 1
         values = [*args, *(kwargs.values() if isinstance(kwargs, dict) else ())]
-        batch = next((value for value in values if isinstance(value, torch.Tensor) and value.ndim), None)
+        batch = next((value for value in tree_leaves(values) if isinstance(value, torch.Tensor) and value.ndim), None)
         if not self._depth and batch is not None and torch.is_grad_enabled():
             self._rows = self._rows or len(batch)
 

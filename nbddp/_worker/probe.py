@@ -14,6 +14,7 @@ import time
 import traceback
 from collections import deque
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,12 +57,24 @@ class Probe:
         still, self._position, self._times = position == self._position, position, times
         file = top.f_code.co_filename
         certain = file.startswith(_COMMUNICATING) or _is_wait_call(top.f_code, top.f_lasti)
+        certain |= top.f_code is finish_collectives.__code__
         possible = pending and file.startswith(_MAYBE_COMMUNICATING)
         wait = None
         if still and dist.is_initialized():
             wait = _wait_of(top, certain or (possible and thread < wall * _IDLE), process < wall * _IDLE, pending)
         self._waited.append(certain or possible or wait is not None)
         return tracebacks.stack_of(top), wait
+
+
+def finish_collectives() -> None:
+    """An asynchronous collective that no other rank joins would otherwise pair up with one of the next cell's."""
+    pause = 0.0001
+    while recorder.progress()[1]:
+        groups: dict[str, Any] = {name: group for group, name in c10d._world.pg_names.items()}
+        pending = (o for o in recorder.operations() if o.pending and not o.point_to_point and o.group in groups)
+        if not any(o.sequence <= groups[o.group]._get_sequence_number_for_group() for o in pending):
+            return
+        time.sleep(pause := min(pause * 4, 0.1))
 
 
 def issued() -> dict[str, dict[int, str]]:
@@ -87,6 +100,9 @@ def _wait_of(top: FrameType, blocked: bool, idle: bool, pending: bool) -> Wait |
     if in_c10d and top.f_code.co_name in _MAKING_A_GROUP:
         members = top.f_locals.get("global_ranks_in_group") or range(dist.get_world_size())
         return Wait("new_group", "", tuple(members), idle=idle)
+    if in_c10d and top.f_code.co_name == "monitored_barrier":  # made of sends and receives, which leave no record
+        name = (top.f_locals.get("group") or dist.group.WORLD).group_name  # type: ignore[union-attr]
+        return Wait("monitored_barrier", name, _members(name), idle=idle)
     if not (blocked or pending):
         return None
     unfinished = [] if in_c10d and top.f_code.co_name in _EXCHANGES else [o for o in recorder.operations() if o.pending]

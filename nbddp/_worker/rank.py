@@ -9,6 +9,7 @@ import bdb
 import contextlib
 import ctypes
 import functools
+import gc
 import inspect
 import json
 import os
@@ -27,15 +28,28 @@ from nbddp._protocol import messages as m
 from nbddp._protocol.channel import Channel, File, Link
 from nbddp._state import ambient
 from nbddp._state.kinds import wrappers
+from nbddp._state.origins import is_library_file
 from nbddp._state.patch import PatchError
 from nbddp._state.table import PROVIDED, UNBOUND, Namespace
-from nbddp._training import guards
-from nbddp._worker import accelerator, bars, execute, frameworks, gate, measure, shell, shipped, tracebacks, variables
+from nbddp._training import guards, position
+from nbddp._worker import (
+    accelerator,
+    bars,
+    execute,
+    frameworks,
+    gate,
+    measure,
+    probe,
+    shell,
+    shipped,
+    tracebacks,
+    variables,
+)
 from nbddp._worker.console import Console, flush_streams
 from nbddp._worker.debugger import Debugger, Quit
 from nbddp._worker.group import Groups
 from nbddp._worker.heartbeat import Heartbeat
-from nbddp._worker.imports import Reloader
+from nbddp._worker.imports import Reloader, when_imported
 from nbddp._worker.interrupts import Interrupts
 from nbddp._worker.randomness import Randomness
 
@@ -77,6 +91,7 @@ class Rank:
         self._pause: gate.Pause | None = None
         self._steering = threading.Lock()  # a cell does not end in the middle of a pause or an abort
         self._traceback: TracebackType | None = None
+        self._failed_last = False
         self._ambient: dict[str, bytes] | None = None
         self._link = Link(channel, self._on_message)
 
@@ -152,8 +167,11 @@ class Rank:
         console.state, console.guards = "receiving", frozenset(order.guards)
         self._heartbeat.begin()
         if order.mode != "debug":
-            self._variables.untidy |= self._traceback is not None
             self._traceback = None
+            if (
+                self._failed_last
+            ):  # free what its frames held: GPU memory, and loaders whose workers new ones would inherit
+                gc.collect()
         received, failed = False, True
         try:
             try:
@@ -170,11 +188,12 @@ class Rank:
             self._fail(order, error)
         if not console.connected:  # the cell forked, and the child ran on to its end
             os._exit(0)
+        self._failed_last = failed
         self._report(order, received, failed)
 
     def _receive(self, order: m.Run, files: list[File]) -> None:
         self._groups.export()
-        ambient.apply(order.ambient)
+        ambient.apply(order.ambient, when_imported)
         shipped.install(order.ambient)
         self._reloader.reload(json.loads(order.ambient.get("reloaded", b"[]")), "autoreload" in order.ambient)
         self._ambient = None
@@ -188,13 +207,13 @@ class Rank:
         if order.changes:  # unpickling may have drawn random numbers
             ambient.apply({name: value for name, value in order.ambient.items() if name in ambient.STREAMS})
         self._randomness.begin(order.ambient)
-        self._ambient = ambient.snapshot()
+        self._ambient = ambient.snapshot(preferences=False)
 
     def _provide(self, provided: dict[str, str]) -> None:
         spec, namespace = self._spec, self._variables.namespace
         own = (spec.rank, spec.local_rank, int(os.environ["WORLD_SIZE"]), torch.device(spec.device))
         namespace.variables.update(zip(PROVIDED, own, strict=True))
-        for name, how in provided.items():
+        for name, how in ((name, provided[name]) for name in PROVIDED if name in provided):
             namespace.variables[name] = spec.device if how == "text" else namespace.get(f"@{name}")
 
     def _execute(self, order: m.Run) -> None:
@@ -206,6 +225,8 @@ class Rank:
         if order.threads:
             self._hooks.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(order.threads)
+        if "alone" in order.provided:
+            self._hooks.enter_context(position.left_alone())
         guards.begin_cell()
         frameworks.begin_cell()
         self._interrupts.allow(order.cell)
@@ -221,6 +242,7 @@ class Rank:
                 if self._traceback:
                     self._debugger.post_mortem(self._traceback)
             accelerator.synchronize()
+            probe.finish_collectives()
         self._debugger.reset()
         if order.mode == "call" or (value is not None and "@result" in order.roots):
             namespace.set("@result", value)
@@ -266,7 +288,9 @@ class Rank:
         self._reloader.note_new_modules()
         report = m.Report(order.cell, received, groups=self._groups.changed_subgroups())
         if received and self._ambient is not None:
-            report.ambient = ambient.difference(ambient.snapshot(), self._ambient) | self._randomness.end()
+            report.ambient = (
+                ambient.difference(ambient.snapshot(preferences=False), self._ambient) | self._randomness.end()
+            )
             report.changes = self._variables.report(order.roots, set(order.attributes))
         report.broken, report.suspect = self._groups.broken, self._groups.suspect
         report.counts, report.wrappers = self._groups.counts(), bool(wrappers.live_wrappers())
@@ -293,7 +317,9 @@ class Rank:
 
     def _missing_class(self, name: str) -> Any:
         """`torch.load` looks the notebook's classes up in `__main__`, though the cell need not mention them."""
-        if not name.startswith("__") and sys._getframe(1).f_code.co_name in ("find_class", "load", "_load", "loads"):
+        caller = sys._getframe(1).f_code
+        asks = caller.co_name in ("find_class", "load", "_load", "loads") or not is_library_file(caller.co_filename)
+        if asks and not name.startswith("__"):
             self._need([name])
         if name not in self._shell.user_ns:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")

@@ -54,6 +54,9 @@ class RankShell(InteractiveShell):
     def atexit_operations(self) -> None:
         pass
 
+    def ask_exit(self) -> None:
+        raise SystemExit
+
     def enable_gui(self, gui: Any = None) -> None:
         pass
 
@@ -63,7 +66,7 @@ class RankShell(InteractiveShell):
         self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
 
     def find_line_magic(self, magic_name: str) -> Any:
-        if magic_name != "time":
+        if magic_name not in ("time", "colors"):  # IPython 8 and older run %colors as they start
             raise NbddpError(f"%{magic_name} cannot run on the ranks. Put it in a plain cell.")
         return super().find_line_magic(magic_name)  # type: ignore[no-untyped-call,unused-ignore]
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import gc
+import importlib.util
 import inspect
 import linecache
 import os
 import sys
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -27,6 +28,7 @@ from nbddp._worker import accelerator
 
 class Variables:
     def __init__(self, namespace: Namespace) -> None:
+        sys.meta_path.append(_Located)
         self.namespace = namespace
         self.table = Table(namespace, in_notebook=False)
         self.scan: Scan | None = None
@@ -46,6 +48,7 @@ class Variables:
         for file, text in changes.sources.items():
             remember_source(file, text)
         self.forget(changes.released)
+        _Located.files.update(changes.locations)
         import_submodules(changes.submodules)
         numbers = sorted({place.segment for place in changes.places.values()})
         reader = blobs.Reader(changes.inline, changes.places, dict(zip(numbers, files, strict=True)))
@@ -57,7 +60,7 @@ class Variables:
         self._epoch += 1
         if patch.records:
             patch.finish(self._epoch)
-        for key in patch.records:
+        for key in patch.objects:
             if isinstance(key, str):
                 self.table.entries[key].obj = None  # only the notebook compares names by identity
                 self._before[key] = id(self.namespace.get(key))
@@ -75,8 +78,10 @@ class Variables:
         self._before = {name: id(value) for name, value in self.namespace.variables.items()}
         wrappers.wrapped_lately.clear()
         for wrapper in wrappers.live_wrappers():
-            if id(wrapper) in self.table.keys and wrappers.is_outdated(wrapper):
-                wrappers.rewrap(wrapper)
+            if id(wrapper) in self.table.keys:
+                wrapper.training = wrapper.module.training  # in the notebook, `net.eval()` reaches only the module
+                if wrappers.is_outdated(wrapper):
+                    wrappers.rewrap(wrapper)
         if accelerator.on_gpu():
             self._release_gradients()
             self._follow_moves()
@@ -108,7 +113,8 @@ class Variables:
         self._sources = {source.blob.digest: source for source in rest}
         released, self._released = self._released, []
         submodules, sources = scan.submodules(attributes), source_texts(changed.values())
-        changes = Changes(list(changed.items()), inline, {}, submodules, sources, self._replicas(scan), released)
+        changes = Changes(list(changed.items()), inline, submodules=submodules, sources=sources, released=released)
+        changes.replicas = self._replicas(scan)
         return encode_changes(changes)
 
     def _replicas(self, scan: Scan) -> list[int]:
@@ -197,6 +203,17 @@ class Variables:
                 keys = [key for part in parts if (key := self.table.keys.get(id(part)))]
                 self.table.drop(keys)
                 self._released += keys
+
+
+class _Located:
+    """Finds the modules that the notebook imported from outside `sys.path`, as `torch.hub.load` does."""
+
+    files: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        file = cls.files.get(name, "")
+        return importlib.util.spec_from_file_location(name, file) if os.path.exists(file) else None
 
 
 def _world_size() -> int:

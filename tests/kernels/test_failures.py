@@ -137,6 +137,9 @@ def test_timeout(nb):
             "a, b = dist.new_group(), dist.new_group()\ndist.barrier(a if rank else b)",
             ["rank 0 waits in barrier for rank 1"],
         ),
+        ("if rank: work = dist.all_reduce(t, async_op=True)", ["rank 1 waits in all_reduce for rank 0"]),
+        ("if rank: dist.monitored_barrier()", ["rank 1 waits in monitored_barrier"]),
+        ("try: 1 / rank; dist.all_reduce(t)\nfinally: dist.barrier()", ["rank 0 got there", "ZeroDivisionError"]),
         ("if rank: dist.new_group()", ["rank 1 waits in new_group", "Every rank must call new_group"]),
     ],
 )

@@ -67,6 +67,6 @@ def test_help(nb, magic):
 
 
 def test_the_extension_can_be_reloaded(nb):
-    nb.run("%%ddp --no-return\nkept = torch.ones(100_000)")
+    nb.run("%%ddp --no-return\nkept = torch.full((100_000,), rank)")
     nb.run("%reload_ext nbddp")
-    assert nb.on_ranks("kept.sum().item()") == [100_000] * 2
+    assert nb.on_ranks("kept.sum().item()") == [0, 100_000]

@@ -324,6 +324,42 @@ STORIES = {
         ---
         [wide, n, int(os.environ["STORY"]), tag, torch.ones(1).element_size(), hasattr(email.mime.text, "MIMEText")]
     """,
+    "a scaler, a parser and a loader with persistent workers": """
+        import argparse
+        model, scaler = nn.Linear(1, 1), torch.amp.GradScaler("cpu"); opt = torch.optim.SGD(model.parameters(), 0.1)
+        parser = argparse.ArgumentParser(); parser.add_argument("--lr", default=3)
+        loader = DataLoader([1, 2], num_workers=1, persistent_workers=True); next(iter(loader))
+        def step():
+            opt.zero_grad(); scaler.scale(model(torch.ones(1)).sum()).backward(); scaler.step(opt); scaler.update()
+        ---
+        %%ddp
+        step(); args = parser.parse_args([]); total = int(sum(loader))
+        ---
+        step()
+        ---
+        %%ddp
+        step()
+        ---
+        [scaler.state_dict()["_growth_tracker"], model.weight.item(), *vars(args).values(), total, int(sum(loader))]
+    """,
+    "library settings and a patched library": """
+        import logging, matplotlib, pandas as pd
+        np.set_printoptions(precision=2); pd.set_option("display.max_rows", 4); matplotlib.rcParams["lines.linewidth"] = 7
+        stock = nn.Softsign.forward
+        nn.Softsign.forward = lambda self, x: stock(self, x) + 10
+        logger = logging.getLogger("story.train"); logger.setLevel(15)
+        ---
+        %%ddp
+        seen = [len(str(np.array([1 / 3]))), pd.get_option("display.max_rows"), matplotlib.rcParams["lines.linewidth"]]
+        seen += [nn.Softsign()(torch.ones(1)).item(), logger.level]
+        ---
+        nn.Softsign.forward = stock; np.set_printoptions(precision=8); pd.reset_option("display.max_rows")
+        ---
+        %%ddp
+        seen.append(nn.Softsign()(torch.ones(1)).item())
+        ---
+        seen
+    """,
     "a cell that fails half-way": """
         done = []
         ---

@@ -18,6 +18,15 @@ def kill_ranks(nb, pids):
     ("made", "assignment", "read", "expected"),
     [
         ("mine = rank", "mine = 0", "mine", [0, 0]),
+        ("mine = [rank]", "box = {'a': mine}; del mine", "box['a']", [[0], [1]]),
+        (
+            "class M:\n    def reset(self): self.n = 0\nm = M(); m.n = m.own = rank",
+            "m.reset()",
+            "m.n, m.own",
+            [(0, 0), (0, 1)],
+        ),
+        ("def reset():\n    global n\n    n = 0\nn = rank", "reset()", "n", [0, 0]),
+        ("mine = DistributedSampler(range(2))", "mine.set_epoch(3)", "mine.rank, mine.epoch", [(0, 3), (1, 3)]),
         ("mine = rank", "if False: mine = 0", "mine", [0, 1]),
         ("mine = rank", "for mine in [0]: pass", "mine", [0, 0]),
         ("mine = {'n': rank}", "mine['n'] = 0", "mine['n']", [0, 0]),
@@ -214,6 +223,8 @@ def test_random_streams_agree_unless_seeded_apart(nb, seed, draw):
         return len(set(nb.on_ranks(draw))) == 1
 
     nb.run("import random")
+    nb.run(f"seeder, drawer = {seed}, {draw.partition('(')[0]}")  # as after `from random import seed`
+    seed, draw = "seeder", "drawer(" + draw.partition("(")[2]
     nb.run(f"%%ddp\nif rank: {draw}")
     assert agree()
     nb.run(f"%%ddp\n{seed}(rank)")
@@ -233,3 +244,75 @@ def test_local_modules_follow_assignments_and_autoreload(open_notebook, tmp_path
     module.write_text("RATE = 1\nclass Thing:\n    def get(self): return 'edited'\n")
     os.utime(module, (2e9, 2e9))
     assert nb.on_ranks("thing.get(), isinstance(thing, local_module.Thing)") == [("edited", True)] * 2
+
+
+def test_state_in_the_users_own_modules_follows_both_ways(nb):
+    (nb.cwd / "own_settings.py").write_text(
+        "import os, threading\nRANK = int(os.environ.get('RANK', -1)); FIRST = RANK == 0; LOCK = threading.Lock()\n"
+        "class CFG:\n    lr = 1\noptions, SCALE = {'a': 1}, 1\n"
+        "def set_scale(value):\n    global SCALE\n    SCALE = value\n"
+        "def look():\n    with LOCK: return CFG.lr, options['a'], SCALE, FIRST\n"
+    )
+    nb.run("from own_settings import *; CFG.lr = 5; options['a'] = 7; set_scale(3)")
+    assert nb.on_ranks("look()") == [(5, 7, 3, True), (5, 7, 3, False)]
+    nb.run("%%ddp\nCFG.epochs = 2; set_scale(4)")
+    assert nb.value("CFG.epochs, look()") == (2, (5, 7, 4, False))
+
+
+def test_setting_one_attribute_leaves_each_rank_its_others(nb):
+    nb.run("import argparse; args = argparse.Namespace(lr=1, tags=[]); table = {'lr': 1}")
+    nb.run("%%ddp\nargs.rank = args.seed = table['rank'] = rank")
+    assert "rank 0's value for 'rank'" in nb.run("args.lr = 2; args.seed = 0; table['lr'] = 2").notices
+    nb.run("%ddp restart")
+    assert nb.on_ranks("args.lr, args.rank, args.seed") == [(2, 0, 0), (2, 1, 0)]
+
+
+def test_helpers_under_on_one_rank_see_a_world_of_one(nb):
+    nb.run("%%ddp\nbatches = nbddp.prepare(DataLoader(range(8), batch_size=2, shuffle=True))")
+    nb.run("%%ddp --on 1\nseen = sum(map(len, batches)), nbddp.mean(3.0), nbddp.rank(), nbddp.world_size()")
+    assert nb.value("seen") == (8, 3, 1, 2)
+
+
+def test_a_name_bound_on_rank_0_alone_explains_itself(nb):
+    nb.run("%%ddp\nif rank == 0: best = 1")
+    assert "`best` was bound only on rank 0" in nb.fail("%%ddp\nbest").said
+
+
+def test_a_refused_value_is_there_again_at_its_own_size(nb):
+    nb.run("%%ddp\ntotal = rank")
+    assert "2 ranks" in nb.fail("%%ddp -n 3\ntotal += 1").said
+    nb.run("%ddp start -n 2")
+    assert nb.on_ranks("total") == [0, 1]
+
+
+def test_a_crash_names_what_it_set_back(nb):
+    nb.run("step = 0")
+    cell = nb.fail("%%ddp\nstep += 1; dist.barrier()\nif rank == 0: os._exit(1)")
+    assert "rank 0 and in the notebook" in cell.notices and "`step`" in cell.notices
+
+
+def test_modules_from_outside_the_path_are_found_and_edits_pointed_out(nb):
+    (nb.cwd / "hub").mkdir()
+    (file := nb.cwd / "hub" / "from_a_hub.py").write_text("def f(): return 1")
+    nb.run("import sys; sys.path.append(os.path.abspath('hub')); from from_a_hub import f; sys.path.pop();")
+    assert nb.on_ranks("f()") == [1, 1]
+    os.utime(file, (2e9, 2e9))
+    assert "`from_a_hub` has been edited" in nb.run("%%ddp\nf();").notices
+
+
+def test_a_model_prepared_in_a_plain_cell_is_pointed_out_before_it_trains(nb):
+    nb.run("net = nbddp.prepare(nn.Linear(1, 1))")
+    assert "prepared in a plain cell" in nb.run("%%ddp\nnet(torch.ones(1)).backward()").notices
+
+
+def test_on_one_rank_setting_an_attribute_leaves_the_others_theirs(nb):
+    nb.run("%%ddp\nsampler = DistributedSampler(range(4))")
+    nb.run("%%ddp --on 0\nsampler.set_epoch(2)")
+    assert nb.on_ranks("sampler.rank, sampler.epoch") == [(0, 2), (1, 2)]
+
+
+def test_growing_the_pool_keeps_a_model_and_points_out_what_one_rank_worked_out(nb):
+    nb.run("model = nn.Linear(1, 1)")
+    nb.run("%%ddp\nnet = DDP(model); model.cached = torch.tensor(rank)")
+    nb.run("%%ddp -n 1\nnet(torch.ones(1)); part = nbddp.shard(range(4))")
+    assert "`part` was worked out for one rank" in nb.run("%%ddp -n 2\nlen(part)").notices

@@ -129,6 +129,9 @@ def of_failure(machine: Machine) -> RankError:
         body = [f"{_RED}{kind}{_PLAIN} on {who}".ljust(50) + " Traceback (most recent call last)", *_traceback(root)]
         cure = cures.for_error(root.text, root.hint)
     notes = [cure] if cure else []
+    texts = {fault.text: rank for rank, fault in first[::-1] if isinstance(fault, m.Failure)}
+    if len(texts) > 1 and not cure and all(len(text) < 80 for text in texts):
+        notes += [f"On rank {rank}: {text}" for text, rank in sorted(texts.items(), key=lambda item: item[1])[1:4]]
     for alike in others:
         fault = alike[0][1]
         what = (
@@ -175,6 +178,9 @@ def of_deadlock(deadlock: Deadlock, machine: Machine) -> RankError:
     ):
         body += [f"{name_ranks(ranks_)} {fate}"] if ranks_ else []
     cure = cures.for_deadlock(deadlock.cause, [wait for _, wait, _ in deadlock.waits])
+    for rank, failure in sorted(machine.handling.items())[:1]:
+        body += ["", f"rank {rank} got there while handling this:", *_traceback(failure)]
+        cure = "That exception is the likely cause. Leave collectives out of `except` and `finally`."
     summary = f"Deadlock: {headline}; {name_ranks(blocked)} waited in {deadlock.waits[0][1].operation}"
     return _error("Deadlock", blocked, summary, [*body, "", cure, *_replaced(machine)])
 

@@ -13,7 +13,7 @@ import pkgutil
 import sys
 import typing
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbddp._protocol.records import Kind, Record, Trait
@@ -38,6 +38,12 @@ if TYPE_CHECKING:
 NEW: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.lru_cache(len))
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
+#: A loader's persistent workers and a scaler's half-finished step stay in their process; the other side gets these.
+_OF_THE_PROCESS: dict[str, Callable[[Any], Any]] = {
+    "_iterator": lambda workers: None,
+    "_per_optimizer_states": lambda states: collections.defaultdict(states.default_factory),
+}
+_OWNERS = {"_iterator": "DataLoader", "_per_optimizer_states": "GradScaler"}
 
 
 class State(NamedTuple):
@@ -68,8 +74,15 @@ def reduce(obj: Any) -> Any:
         return cls, (), None, None, iter(list(obj.items()))
     if cls is weakref.WeakSet or (isinstance(obj, set) and cls.__reduce__ is set.__reduce__):
         return cls, (in_order(obj),), None if cls is weakref.WeakSet else vars(obj) or None
+    if local := {name: make for name, make in _OF_THE_PROCESS.items() if _has_own(obj, name)}:
+        original, obj = obj, cls.__new__(cls)
+        vars(obj).update(vars(original), **{name: make(vars(original)[name]) for name, make in local.items()})
     reducer = copyreg.dispatch_table.get(cls)
     return reducer(obj) if reducer else obj.__reduce_ex__(5)
+
+
+def _has_own(obj: Any, name: str) -> bool:
+    return name in getattr(obj, "__dict__", ()) and any(c.__name__ == _OWNERS[name] for c in type(obj).__mro__)
 
 
 def _new_member(base: Any, cls: Any, *value: Any) -> Any:
@@ -128,6 +141,7 @@ class Objects(Handler):
     def traits(self, obj: Any) -> int:
         cls = type(obj)
         traits = Trait.FIXED if _is_bound_from_cpp(cls) else 0
+        traits |= Trait.INCIDENTAL if cls.__module__.startswith("matplotlib") else 0
         just_data = cls.__module__.partition(".")[0] in ("builtins", "collections", "types", "argparse", "functools")
         return traits | (Trait.LIBRARY if is_library(cls.__module__) and not just_data else 0)
 
