@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import ray
+from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from nbddp._errors import NbddpError
@@ -57,6 +58,9 @@ class Actors:
         addresses = {index: self._start_actor(index).address.remote().future() for index in indices}
 
         def missing() -> str:
+            for index in lost:  # Ray sends actors to a dead node until it has noticed the death
+                if addresses[index].done() and isinstance(addresses[index].exception(), RayActorError):
+                    addresses[index] = self._start_actor(index).address.remote().future()
             return ", ".join(str(lost.get(i, f"node {i}")) for i, address in addresses.items() if not address.done())
 
         if lost and not wait_until(lambda: not missing(), _SAY_AFTER * 4):
