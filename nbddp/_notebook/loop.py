@@ -59,9 +59,10 @@ class Loop:
             else:
                 pool.signal(command.ranks, command.what)
                 self._killed_at = now if command.what == "kill" else self._killed_at
-        if self._killed_at and now - self._killed_at > _GIVE_UP_AFTER_KILL and machine.killed.keys() & machine.pending:
-            pool.nodes.close()  # the supervisor does not answer, or a driver will not let go of a rank
-            machine.gone.update(machine.pending)
+        overdue = self._killed_at and now - self._killed_at > _GIVE_UP_AFTER_KILL
+        if overdue and (undead := machine.killed.keys() & machine.pending):
+            pool.give_up_on(undead)  # the supervisor does not answer, or a driver will not let go of a rank
+            machine.gone.update(set(machine.pending) - pool.alive)
 
     def _ask(self, rank: int, ask: m.Ask) -> None:
         self._board.rows[rank].state = "breakpoint" if ask.kind == "debugger" else "input"

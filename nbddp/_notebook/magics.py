@@ -13,7 +13,7 @@ from IPython.core import magic
 from IPython.core.magic import Magics, magics_class
 
 from nbddp._errors import NbddpError, RankError
-from nbddp._notebook import api, clusters, source, watch
+from nbddp._notebook import api, clusters, provided, source, watch
 from nbddp._notebook.cell import Outcome
 from nbddp._notebook.session import Session
 from nbddp._notebook.settings import Settings
@@ -165,9 +165,10 @@ class DDPMagics(Magics, Settings):
         parser.read(words)
         importlib.import_module("nbddp._notebook.doctor").run()
 
-    def after_plain_cell(self, *_: Any) -> None:
+    def after_plain_cell(self, result: Any = None) -> None:
         metrics.fresh = True
         session = self.session
+        provided.explain_absence(getattr(result, "error_in_exec", None))
         session.outbound.modules.resolve()
         if session.shared.ledger.names:
             with session.working():  # entering it frees what the cell has deleted or rebound

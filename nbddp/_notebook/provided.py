@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
 from nbddp._notebook.layout import Layout
-from nbddp._state.table import UNBOUND, Namespace
+from nbddp._state.table import PROVIDED, UNBOUND, Namespace
 
 
 def choose(namespace: Namespace) -> dict[str, str]:
@@ -36,3 +37,14 @@ def point_out(namespace: Namespace, read: Collection[object], layout: Layout, sa
                 f"this cell reads the notebook's own `{name}` ({value!r:.40}), which is the same on every rank. "
                 f"For each rank's own, use nbddp.{name}(), or `del {name}` in a plain cell."
             )
+
+
+def explain_absence(error: BaseException | None) -> None:
+    """For a plain cell that has failed."""
+    if isinstance(error, NameError) and error.name in PROVIDED:
+        print(
+            f"nbddp: `{error.name}` is each rank's own, and exists only in %%ddp cells, even if one assigned it. Add "
+            f"%%ddp to this cell, or use nbddp.{error.name}(), which works everywhere.",
+            file=sys.stderr,
+            flush=True,
+        )

@@ -6,6 +6,7 @@ import ast
 import builtins
 import re
 import textwrap
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,7 +41,9 @@ def read(shell: Any, cell: str) -> Source:
     if inner and inner[2] != "time":
         raise NbddpError(f"%%{inner[2]} cannot run on the ranks. Put it above %%ddp, or in a plain cell.")
     body = _CELL_MAGIC.sub(r"\1# %%time", body)
-    text = shell.transform_cell(_FIRST_LINE + body)
+    text = (_FIRST_LINE + body).removesuffix("\n") + "\n"
+    if shell.input_transformers_post or not _is_python(text):  # IPython's tokenizer takes a millisecond
+        text = shell.transform_cell(text)
     known = getattr(shell.compile, "_filename_map", {})
     number = next(reversed(known.values()), shell.execution_count)
     file = shell.compile.cache(text, number)
@@ -50,7 +53,7 @@ def read(shell: Any, cell: str) -> Source:
         compile(tree, file, "exec", shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (builtins.SyntaxError, ValueError) as error:
         raise SyntaxError(_describe(error, text)) from None
-    for magic in magics_in(tree):
+    for magic in magics_in(tree) if "_magic(" in text else ():
         if magic != "time":
             raise NbddpError(f"%{magic} cannot run on the ranks: only %time and !commands can. Put it in a plain cell.")
     shows = bool(tree.body) and isinstance(tree.body[-1], ast.Expr)
@@ -60,6 +63,15 @@ def read(shell: Any, cell: str) -> Source:
         else b""
     )
     return Source(text, file, tree, names.of_cell(tree), shows and not rest.lstrip().startswith(b";"), bool(inner))
+
+
+def _is_python(text: str) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return bool(ast.parse(text))
+    except (builtins.SyntaxError, ValueError):
+        return False
 
 
 def depending_on_rank(tree: ast.Module) -> set[str]:

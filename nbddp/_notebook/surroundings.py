@@ -19,8 +19,6 @@ from nbddp._state.origins import is_library, is_library_file
 from nbddp._state.seeding import SeedWatch
 
 _OF_THIS_MACHINE = ("cwd", "path")
-#: Libraries set these as they are imported on a rank, which is no reason to change the notebook's.
-_ONE_WAY = ("logging", "warnings")
 _GPU = "random:gpu"
 _NOTHING: dict[str, bytes] = {}
 
@@ -95,7 +93,7 @@ class Surroundings:
         return items
 
     def _comes_back(self, item: str, value: bytes, local: bool) -> bool:
-        if item.startswith("seeded ") or item in (*_ONE_WAY, _GPU):
+        if item.startswith("seeded ") or item == _GPU:
             return False
         if local or _crosses(item, {*self._named, *self._set_by_cells}):
             return True

@@ -23,8 +23,9 @@ _installed: list[tuple[logging.Logger, logging.Handler]] = []
 
 def _logging(_: Any) -> Any:
     found = {}
-    for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
-        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers) and not name.startswith("torch"):
+    others = [item for item in logging.root.manager.loggerDict.items() if item[0][:5] != "torch"]
+    for name, logger in [("", logging.root), *others]:
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers):
             top = name.partition(".")[0]
             own = top not in sys.modules or not is_library(top)
             handlers = [_handler(handler) for handler in logger.handlers if own]

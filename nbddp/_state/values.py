@@ -92,7 +92,7 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
     cls = type(obj)
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])
-    if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or "TYPE" in cls.__name__.upper():
+    if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or cls.__name__.endswith(("Type", "_TYPE")):
         for name, value in vars(sys.modules.get(cls.__module__, sys)).items():
             if value is obj and cls.__module__ != "__main__":
                 return _attribute, (cls.__module__, name)

@@ -68,13 +68,15 @@ class Probe:
 
 def finish_collectives() -> None:
     """An asynchronous collective that no other rank joins would otherwise pair up with one of the next cell's."""
-    pause = 0.0001
+    pause = 0.00005
     while recorder.progress()[1]:
+        time.sleep(pause := min(pause * 2, 0.1))
+        if pause < 0.001:  # the record lags a little behind the collective, and reading all of it takes milliseconds
+            continue
         groups: dict[str, Any] = {name: group for group, name in c10d._world.pg_names.items()}
         pending = (o for o in recorder.operations() if o.pending and not o.point_to_point and o.group in groups)
         if not any(o.sequence <= groups[o.group]._get_sequence_number_for_group() for o in pending):
             return
-        time.sleep(pause := min(pause * 4, 0.1))
 
 
 def issued() -> dict[str, dict[int, str]]:

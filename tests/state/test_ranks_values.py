@@ -92,6 +92,36 @@ def test_values_and_wrappers_outlive_the_pool(nb, how):
     assert not set(pids) & set(nb.on_ranks("os.getpid()"))
 
 
+@pytest.mark.parametrize("wrap", ["DDP(model)", "torch.compile(DDP(model), backend='eager')"])
+def test_wrapping_again_does_not_nest(nb, wrap):
+    nb.run("model = nn.Linear(1, 1, bias=False)")
+    for _ in range(3):
+        nb.run(f"%%ddp\nmodel = {wrap}; model.zero_grad(); model(torch.full((1,), rank + 1.0)).backward()")
+        assert nb.on_ranks("list(model.module.state_dict()), model.module.weight.grad.item()") == [(["weight"], 1.5)] * 2
+
+
+def test_a_copy_of_a_wrapper_comes_back_and_outlives_the_pool(nb):
+    nb.run("import copy; model = nn.Linear(1, 1, bias=False)")
+    nb.run("""
+        %%ddp
+        net = DDP(model, find_unused_parameters=True)
+        best, average = copy.deepcopy(net), torch.optim.swa_utils.AveragedModel(net)
+        best.module.weight.data.fill_(3); average.update_parameters(best)
+    """)
+    assert nb.value("best.weight.item(), average(torch.ones(1)).item(), best is model") == (3, 3, False)
+    nb.run("%ddp restart")
+    nb.run("%%ddp\nbest(torch.full((1,), rank + 1.0)).backward()")
+    assert nb.on_ranks("best.module.weight.grad.item(), best.find_unused_parameters") == [(1.5, True)] * 2
+
+
+def test_a_hook_on_a_wrapper_outlives_the_pool(nb):
+    nb.run("%%ddp\nnet = DDP(nn.Linear(1, 1)); handle = net.register_forward_hook(lambda *_: torch.tensor(7))")
+    nb.run("%ddp restart")
+    assert nb.on_ranks("net(torch.ones(1)).item()") == [7, 7]
+    nb.run("%%ddp\nhandle.remove()")
+    assert nb.on_ranks("net(torch.ones(1)).item() == 7") == [False, False]
+
+
 def test_a_wrapper_follows_a_layer_that_the_notebook_replaces(nb):
     nb.run("model = nn.Sequential(nn.Linear(1, 1))")
     step = "net(torch.full((1, 1), rank + 1.0)).sum().backward()"
@@ -203,6 +233,7 @@ def test_provided_names(nb):
     ]
     nb.run("%%ddp\nrank = device = 5")
     assert nb.value("'rank' in globals(), device") == (False, "cuda:0")
+    assert "only in %%ddp cells" in nb.fail("print(rank)").notices
     nb.run("rank = 8")
     for _ in range(2):
         cell = nb.run("%%ddp\nprint('is', rank)")

@@ -199,7 +199,7 @@ def test_nested_batches_move_and_keep_their_types():
         {"num_workers": 2, "persistent_workers": True},
         {"generator": torch.Generator()},
     ],
-    ids=str,
+    ids=", ".join,
 )
 def test_randomness_differs_by_rank_and_epoch_and_can_be_repeated(two, settings):
     class Augmented(Dataset):

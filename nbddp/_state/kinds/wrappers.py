@@ -20,16 +20,20 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._protocol.records import Kind, Record, Trait
-from nbddp._state.kinds import prepared
+from nbddp._state.kinds import attachments, prepared
 from nbddp._state.kinds.base import Handler, Parts, as_dict, items_of
 
 if TYPE_CHECKING:
     from nbddp._state.patch import Patch
     from nbddp._state.scan import Scan
 
-_construct = DistributedDataParallel.__init__
+_construct, _restore = DistributedDataParallel.__init__, DistributedDataParallel.__setstate__
 _SIGNATURE = inspect.signature(_construct)
-_ONLY_AT_FIRST = ("self", "module", "init_sync", "output_device", "device_mesh", "delay_all_reduce_named_params")
+_ONLY_AT_FIRST = (
+    *("self", "module", "init_sync", "output_device", "device_mesh"),
+    *("delay_all_reduce_named_params", "param_to_hook_all_reduce"),
+)
+_IN_A_PICKLE = ("dim", "broadcast_buffers", "find_unused_parameters", "gradient_as_bucket_view", "static_graph")
 #: For each live DDP wrapper: its options, the attributes that torch gave it, and its parameters' signature.
 _built: weakref.WeakKeyDictionary[Any, tuple[dict[str, Any], frozenset[str], list[Any]]] = weakref.WeakKeyDictionary()
 _compile_options: weakref.WeakKeyDictionary[Any, bytes | None] = weakref.WeakKeyDictionary()
@@ -41,19 +45,37 @@ def watch_ddp() -> None:
     """Note how each wrapper is made: its attributes do not tell, and differ between releases of torch."""
 
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        _construct(self, *args, **kwargs)
         given = _SIGNATURE.bind(self, *args, **kwargs).arguments
-        options = {name: value for name, value in given.items() if name not in _ONLY_AT_FIRST}
-        options.pop("param_to_hook_all_reduce", None)
-        options["device_ids"] = bool(self.device_ids)
-        group = vars(self)["process_group"]
-        options["process_group"] = None if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
-        _built[self] = (options, frozenset(vars(self)), _signature(self.module))
-        wrapped_lately.add(self.module)
+        if given.get("process_group") in (None, dist.group.WORLD) and not given.get("device_mesh"):
+            given["module"] = _without_wrapper(given["module"])
+        _construct(**given)
+        _note(self, {name: value for name, value in given.items() if name not in _ONLY_AT_FIRST}, vars(self))
+
+    def restore(self: Any, state: dict[str, Any]) -> None:
+        """For `deepcopy` and `torch.load`."""
+        options = {name: state[name] for name in _IN_A_PICKLE if name in state}
+        _restore(self, state)
+        _note(self, options, next((stock for _, stock, _ in _built.values()), vars(self)))
 
     construct.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
     construct.__doc__ = _construct.__doc__
     DistributedDataParallel.__init__ = construct  # type: ignore[method-assign]
+    DistributedDataParallel.__setstate__ = restore  # type: ignore[method-assign]
+
+
+def _note(wrapper: Any, options: dict[str, Any], stock: Iterable[str]) -> None:
+    options["device_ids"] = bool(wrapper.device_ids)
+    group = vars(wrapper)["process_group"]
+    options["process_group"] = None if group is dist.group.WORLD else tuple(dist.get_process_group_ranks(group))
+    _built[wrapper] = (options, frozenset(stock), _signature(wrapper.module))
+    wrapped_lately.add(wrapper.module)
+
+
+def _without_wrapper(module: Any) -> Any:
+    """`model = DDP(model)` may run again, and the notebook's `model` is the plain one. Nesting would surprise."""
+    inner = compiled[0] if (compiled := compiled_from(module)) else module
+    wrapped = isinstance(inner, DistributedDataParallel) and inner in _built
+    return inner.module if wrapped and _built[inner][0]["process_group"] is None else module
 
 
 def live_wrappers() -> list[Any]:
@@ -145,7 +167,8 @@ class _Wrappers(Handler):
             raise TypeError("it was wrapped in DDP outside the pool; pass its .module, and wrap that in the cell")
         hooks = tuple(item for item in vars(obj).get("_comm_hooks", ()) if not _is_ours(item[0]))
         shell = (obj.module, type(obj), items_of(_built[obj][0]), hooks)
-        return Parts(Kind.WRAPPER, shell, (items_of(_extras(obj)), obj.training), Trait.TRAINABLE)
+        tables = {name: value for name, value in vars(obj).items() if name in attachments.HOOK_TABLES and value}
+        return Parts(Kind.WRAPPER, shell, (items_of(_extras(obj) | tables), obj.training), Trait.TRAINABLE)
 
     def create(self, shell: Any, record: Record, patch: Patch) -> Any:
         inner, cls, options, *hooks = shell
