@@ -53,7 +53,7 @@ def sending(nb: Kernel) -> None:
 def returning(nb: Kernel) -> None:
     print("Bringing back a trained 500 MB model")
     nb.run("model = sized(500)")
-    cell = "%%ddp\nstart = time.perf_counter()\nfor p in model.parameters(): p.data += 1\ndist.barrier(); ended = time.time()"
+    cell = "%%ddp\nfor p in model.parameters(): p.data += 1\ndist.barrier(); ended = time.time()"
     ours, floor = [], []
     for _ in range(6):
         nb.run(cell)

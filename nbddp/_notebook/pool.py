@@ -5,6 +5,7 @@ It knows nothing of variables. Whoever does is told of each rank that is lost.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import re
@@ -78,6 +79,12 @@ class Pool:
         for node, there in self.by_node(ranks).items():
             self._killed.update(there if how == "kill" else ())
             node.link.send(m.Signal(there, how))  # type: ignore[arg-type]
+
+    def notice_deaths(self) -> None:
+        """A rank that has just been killed takes a moment to end, and must not fail the cell that begins meanwhile."""
+        if dying := {r for r in self.alive if self.node_of(r).local and _is_dying(self.pids.get(r))}:
+            with contextlib.suppress(Overdue):
+                self.nodes.wait(lambda: dying.isdisjoint(self.alive), 4, "Waiting for a rank to end")
 
     def _wanted(self) -> tuple[dict[str, str], bool]:
         fork = self.settings.start_method == "fork" or (
@@ -291,3 +298,15 @@ class Pool:
         for rank in ranks:
             for tell in self.on_rank_lost:
                 tell(rank)
+
+
+def _is_dying(pid: int | None) -> bool:
+    if pid is None or sys.platform != "linux":
+        return False
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            fields = file.read(2000).rpartition(b")")[2].split()
+    except OSError:
+        return os.path.exists("/proc/self/stat")
+    exiting, killed = int(fields[6]) & 0x4, int(fields[28]) & 0x100  # PF_EXITING, and a pending SIGKILL
+    return fields[0] == b"Z" or bool(exiting or killed)

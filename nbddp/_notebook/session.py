@@ -109,6 +109,7 @@ class Session:
     def _make_way(self, wanted: PoolOptions) -> Layout | None:
         """If the running pool is to be replaced, first take from it all that only it has."""
         pool = self.pool
+        pool.notice_deaths()
         if lost := self.shared.write_off():
             self.say(lost)
         if pool.layout is None:

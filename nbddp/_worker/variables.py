@@ -37,6 +37,8 @@ class Variables:
         self._before: dict[str, int] = {}
         self._sources: dict[bytes, blobs.Source] = {}
         self._released: list[Key] = []
+        #: What released objects referred to. No name may lead to these now, yet the notebook needs their changes.
+        self._adrift: set[Key] = set()
         self._epoch = self._supplies = 0
         self._supplied: set[str] = set()
         self._step_hooks: list[Any] = []
@@ -75,7 +77,7 @@ class Variables:
 
     def begin(self) -> None:
         self._supplies, self._supplied = 0, set()
-        self._before = {name: id(value) for name, value in self.namespace.variables.items()}
+        self._before = self._identities()
         wrappers.wrapped_lately.clear()
         for wrapper in wrappers.live_wrappers():
             if id(wrapper) in self.table.keys:
@@ -86,22 +88,27 @@ class Variables:
             self._release_gradients()
             self._follow_moves()
 
+    def _identities(self) -> dict[str, int]:
+        variables = self.namespace.variables
+        return dict(zip(variables, map(id, variables.values()), strict=True))
+
     def is_untouched(self, name: str) -> bool:
         """Whether the running cell has left this name as it found it."""
         value = self.namespace.variables.get(name, UNBOUND)
         return self._before.get(name, id(UNBOUND)) == id(value)
 
     def report(self, roots: Iterable[str], attributes: set[str]) -> bytes:
-        names = {name for name in {*self._before, *self.namespace.variables} if not self.is_untouched(name)}
+        names = {name for name, _ in self._before.items() ^ self._identities().items() if not self.is_untouched(name)}
         names = {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
         self._epoch += 1
         self.scan = scan = Scan(self.table, self._epoch)
         try:
             scan.visit(sorted(names.union(roots, self._supplied)), also_former=True)
+            scan.visit(sorted(self._adrift & self.table.entries.keys(), key=str), also_former=True)
             if scan.blind:
                 scan.visit(list(self.table.entries), also_former=True)
         finally:
-            self.scan = None
+            self.scan, self._adrift = None, set()
         refusals.spread_failures(scan)
         changed = scan.changes()
         changed = refusals.without_orphans(scan, changed) if scan.failures else changed
@@ -177,6 +184,7 @@ class Variables:
             scan.visit([key], only={key})
             if entry.record.same(scan.records[key]):
                 pending += entry.record.refs
+                self._adrift.update(entry.record.refs)
                 self.table.drop([key])
                 self._released.append(key)
             del scan, entry

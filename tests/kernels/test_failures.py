@@ -205,6 +205,13 @@ def test_diverged_replicas_are_pointed_out_unless_that_is_switched_off(nb):
     assert nb.run(code.format(".module")).notices == ""
 
 
+def test_a_rank_killed_a_moment_before_a_cell_does_not_fail_it(nb):
+    for _ in range(5):
+        nb.run("%%ddp\npid = os.getpid()")
+        cell = nb.run("os.kill(nbddp.per_rank('pid')[1], 9); get_ipython().run_cell_magic('ddp', '', 'dist.barrier()')")
+        assert "rank 1 was killed by SIGKILL between cells" in cell.notices
+
+
 @pytest.mark.parametrize(
     ("victim", "word"), [("rank", "rank 1"), ("_worker.server", "fork server"), ("_node.supervisor", "supervisor")]
 )

@@ -97,7 +97,9 @@ def test_wrapping_again_does_not_nest(nb, wrap):
     nb.run("model = nn.Linear(1, 1, bias=False)")
     for _ in range(3):
         nb.run(f"%%ddp\nmodel = {wrap}; model.zero_grad(); model(torch.full((1,), rank + 1.0)).backward()")
-        assert nb.on_ranks("list(model.module.state_dict()), model.module.weight.grad.item()") == [(["weight"], 1.5)] * 2
+        assert (
+            nb.on_ranks("list(model.module.state_dict()), model.module.weight.grad.item()") == [(["weight"], 1.5)] * 2
+        )
 
 
 def test_a_copy_of_a_wrapper_comes_back_and_outlives_the_pool(nb):

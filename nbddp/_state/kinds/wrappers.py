@@ -27,7 +27,8 @@ if TYPE_CHECKING:
     from nbddp._state.patch import Patch
     from nbddp._state.scan import Scan
 
-_construct, _restore = DistributedDataParallel.__init__, DistributedDataParallel.__setstate__
+_construct = DistributedDataParallel.__init__
+_restore: Any = DistributedDataParallel.__setstate__
 _SIGNATURE = inspect.signature(_construct)
 _ONLY_AT_FIRST = (
     *("self", "module", "init_sync", "output_device", "device_mesh"),
