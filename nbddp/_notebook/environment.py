@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
 from collections.abc import Collection
+
+from nbddp._state import ambient
 
 #: torch, CUDA and the collectives read these once, so a change calls for new ranks.
 _READ_ONCE = re.compile(
@@ -29,7 +32,12 @@ _PRELOADED = (
 
 
 def read_at_start() -> dict[str, str]:
-    return {name: os.environ[name] for name in os.environ if _READ_ONCE.fullmatch(name)}
+    return {name: os.environ[name] for name in _read_once(ambient.variable_names())}
+
+
+@functools.lru_cache(maxsize=1)
+def _read_once(names: tuple[bytes, ...]) -> list[str]:
+    return [name for name in map(os.fsdecode, names) if _READ_ONCE.fullmatch(name)]
 
 
 def goes_to_other_machines(name: str, named: Collection[str]) -> bool:

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbddp._state import dispatch
-from nbddp._state.origins import is_importable, is_library
+from nbddp._state.origins import OwnModules, is_importable, is_library
 
 #: `_state.ambient` carries what matters of these.
 _OF_THE_PROCESS = re.compile(r"(sys|os|builtins|pdb|getpass|warnings|nbddp|IPython|torch\.backends)(\.|$)")
@@ -34,7 +34,7 @@ class Modules:
         self.unsendable: set[str] = set()
         #: For each of the user's modules: its spec, which a reload replaces, and its file's time when it was loaded.
         self._loaded: dict[str, tuple[object, int]] = {}
-        self._looked_at: set[str] = set()
+        self._own = OwnModules()
 
     def note_assignments(self, tree: ast.AST) -> None:
         stores = (n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load))
@@ -43,10 +43,7 @@ class Modules:
 
     def resolve(self) -> None:
         """Once the cell has run, since it may have imported the module too."""
-        if len(self._looked_at) != len(sys.modules):
-            fresh = sys.modules.keys() - self._looked_at
-            self._loaded.update((name, (None, 0)) for name in fresh if name != "__main__" and not is_library(name))
-            self._looked_at = set(sys.modules)
+        self._loaded.update(dict.fromkeys(self._own.new(), (None, 0)))
         for name, (spec, _) in self._loaded.items():
             if (now := getattr(sys.modules.get(name), "__spec__", None)) is not spec:
                 self._loaded[name] = (now, _modified(name))

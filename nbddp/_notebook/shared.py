@@ -6,6 +6,7 @@ its scans, and pulled before a plain cell can read them.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import pickle
 import sys
@@ -194,15 +195,16 @@ class _StillWanted:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._bound: set[int] | None = None
+
+    @functools.cached_property
+    def _bound(self) -> set[int]:
+        namespace = self._shared.namespace
+        return {id(namespace.variables[name]) for name in set(namespace.user_names()) - self._shared.ledger.names}
 
     def __contains__(self, key: Any) -> bool:
         shared = self._shared
-        if self._bound is None:
-            names = (name for name in shared.namespace.user_names() if name not in shared.ledger.names)
-            self._bound = {id(shared.namespace.variables[name]) for name in names}
         entry = shared.table.entries.get(key)
-        if key in shared.behind or entry is None or id(entry.obj) in self._bound:
+        if key in shared.behind or entry is None or (sys.getrefcount(entry.obj) > 2 and id(entry.obj) in self._bound):
             return key in shared.behind or entry is not None
         # `loader = DataLoader(shard); del shard` must leave each rank its own shard.
         held_elsewhere = shared.ledger.is_unheld(key) and sys.getrefcount(entry.obj) > 2

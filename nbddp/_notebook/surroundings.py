@@ -15,7 +15,7 @@ from nbddp._notebook import environment
 from nbddp._notebook.clusters.modules import Modules
 from nbddp._protocol import shipping
 from nbddp._state import ambient
-from nbddp._state.origins import is_library, is_library_file
+from nbddp._state.origins import OwnModules, is_library_file
 from nbddp._state.seeding import SeedWatch
 
 _OF_THIS_MACHINE = ("cwd", "path")
@@ -34,7 +34,7 @@ class Surroundings:
         self._torch_seed: int | None = None
         self._watch = SeedWatch(self._reseeded)
         self._specs: dict[str, Any] = {}
-        self._modules = Modules()
+        self._own_modules, self._modules = OwnModules(), Modules()
         #: The environment variables that the user has named: in the settings, or by setting them in a cell.
         self._named: Collection[str] = ()
         self._set_by_cells: set[str] = set()
@@ -139,8 +139,8 @@ class Surroundings:
 
     def _reloaded(self) -> list[str]:
         """The user's modules that the notebook has reloaded since the last cell."""
-        for name in sys.modules.keys() - self._specs.keys():
-            self._specs[name] = None if is_library(name) else getattr(sys.modules[name], "__spec__", None)
+        for name in self._own_modules.new():
+            self._specs.setdefault(name, getattr(sys.modules[name], "__spec__", None))
         now = {name: getattr(sys.modules.get(name), "__spec__", None) for name, spec in self._specs.items() if spec}
         reloaded = [name for name, spec in now.items() if spec and spec is not self._specs[name]]
         self._specs.update((name, now[name]) for name in reloaded)

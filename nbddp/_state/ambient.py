@@ -113,8 +113,17 @@ def _pickled_dtype(dtype: Any) -> bytes:
     return b"ctorch\n" + str(dtype).removeprefix("torch.").encode() + b"\n."
 
 
+def _raw_environment() -> dict[bytes, bytes]:
+    """Walking `os.environ` decodes every entry, and this is read several times for each cell."""
+    return os.environb._data  # type: ignore[attr-defined,no-any-return]
+
+
+def variable_names() -> tuple[bytes, ...]:
+    return tuple(_raw_environment())
+
+
 def snapshot(preferences: bool = True) -> dict[str, bytes]:
-    items = dict(_variables(tuple(os.environb._data.items())))  # type: ignore[attr-defined]
+    items = dict(_variables(tuple(_raw_environment().items())))
     for module, (getter, _) in PREFERENCES.items() if preferences else ():
         with contextlib.suppress(Exception):  # half-imported, or set to something that cannot be pickled
             if module in sys.modules:

@@ -7,6 +7,7 @@ import os
 import site
 import sys
 import sysconfig
+from collections.abc import Iterable
 from typing import Any
 
 _NBDDP = os.path.dirname(os.path.dirname(__file__))
@@ -31,6 +32,21 @@ def is_library(module_name: str) -> bool:
         return False
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
     return not isinstance(path, str) or is_library_file(path)
+
+
+class OwnModules:
+    """Finds the user's own modules as they are imported, without going through thousands of others at each call."""
+
+    def __init__(self, known: Iterable[str] = ()) -> None:
+        self._seen = set(known)
+        self._latest = ""
+
+    def new(self) -> list[str]:
+        if len(self._seen) == len(sys.modules) and self._latest == next(reversed(sys.modules)):
+            return []
+        before, now = self._seen, list(sys.modules)
+        self._seen, self._latest = set(now), now[-1]
+        return [name for name in self._seen - before if name != "__main__" and not is_library(name)]
 
 
 def is_importable(obj: Any, qualname: str | None = None) -> bool:

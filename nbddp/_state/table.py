@@ -53,7 +53,7 @@ class Namespace:
         return [
             name
             for name, value in list(self.variables.items())
-            if isinstance(name, str) and name.isidentifier() and hidden.get(name, UNBOUND) is not value
+            if hidden.get(name, UNBOUND) is not value and isinstance(name, str) and name.isidentifier()
         ]
 
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -16,6 +17,8 @@ from typing import Any
 from nbddp import _host
 from nbddp._protocol import messages as m
 
+_DEBUGS = re.compile(r"(?m)^[^#\n]*\b(breakpoint|set_trace)\b")
+
 
 def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[[list[str]], None]) -> Any:
     """Returns the value of the last expression. `after_unbinding` is told which names a statement has let go of."""
@@ -23,7 +26,7 @@ def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[
     flags = order.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
     with _timed() if order.timed else contextlib.nullcontext():
-        for statements, names in _stretches(tree.body):
+        for statements, names in _stretches(tree.body, may_debug=_DEBUGS.search(order.source) is not None):
             if isinstance(statements[0], ast.Expr) and isinstance(statements[0].value, ast.Constant):
                 statements.insert(0, ast.copy_location(ast.Pass(), statements[0]))  # it is not a docstring
             _evaluate(compile(ast.Module(statements, []), order.file, "exec", flags, dont_inherit=True), namespace)
@@ -35,10 +38,10 @@ def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[
     return None
 
 
-def _stretches(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], list[str]]]:
+def _stretches(body: list[ast.stmt], may_debug: bool) -> Iterator[tuple[list[ast.stmt], list[str]]]:
     """Runs of statements, cut where GPU memory may have become free. On the CPU only `del` is worth a cut."""
     cuts = (ast.Delete, ast.Assign) if _host.current.device != "cpu" else (ast.Delete,)
-    if any(isinstance(node, ast.Name | ast.Attribute) and _may_debug(node) for s in body for node in ast.walk(s)):
+    if may_debug:
         cuts = ()  # type: ignore[assignment]  # stepping would stop at each seam
     stretch: list[ast.stmt] = []
     for statement in body:
@@ -49,10 +52,6 @@ def _stretches(body: list[ast.stmt]) -> Iterator[tuple[list[ast.stmt], list[str]
             stretch = []
     if stretch:
         yield stretch, []
-
-
-def _may_debug(node: ast.Name | ast.Attribute) -> bool:
-    return (node.id if isinstance(node, ast.Name) else node.attr) in ("breakpoint", "set_trace")
 
 
 def _evaluate(code: CodeType, namespace: dict[str, Any]) -> Any:

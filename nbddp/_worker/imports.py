@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from nbddp._state.origins import is_library
+from nbddp._state.origins import OwnModules
 
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 
@@ -49,15 +49,13 @@ class Reloader:
     """Reloads the user's own modules when the notebook has, or when they change under `%autoreload`."""
 
     def __init__(self) -> None:
-        self._known = set(sys.modules)
+        self._own = OwnModules(known=sys.modules)
         self._times: dict[str, float] = {}
         self._old_objects: dict[Any, Any] = {}
 
     def note_new_modules(self) -> None:
-        for name in sys.modules.keys() - self._known:
-            self._known.add(name)
-            if not is_library(name) and name != "__main__":
-                self._times[name] = _modified(name)
+        for name in self._own.new():
+            self._times.setdefault(name, _modified(name))
 
     def reload(self, names: Sequence[str], automatic: bool) -> None:
         for name, then in self._times.items():

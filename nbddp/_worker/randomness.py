@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from nbddp._state import ambient
-from nbddp._state.seeding import SeedWatch
+from nbddp._state.seeding import SeedWatch, gpu_seed
 from nbddp._worker import accelerator
 
 
@@ -36,7 +36,7 @@ class Randomness:
         if items.get("random:gpu"):
             accelerator.set_random_state(items["random:gpu"])
         elif self._gpu_from != self._torch_seed or "random:gpu" in items:
-            accelerator.seed(xxhash.xxh3_64_intdigest(f"{self._torch_seed} {self._rank}".encode()) >> 1)
+            accelerator.seed(gpu_seed(self._torch_seed, self._rank))
         self._gpu_from = self._torch_seed
 
     def end(self) -> dict[str, bytes]:

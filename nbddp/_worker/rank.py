@@ -168,10 +168,8 @@ class Rank:
         self._heartbeat.begin()
         if order.mode != "debug":
             self._traceback = None
-            if (
-                self._failed_last
-            ):  # free what its frames held: GPU memory, and loaders whose workers new ones would inherit
-                gc.collect()
+            if self._failed_last:
+                gc.collect()  # what its frames held: GPU memory, and loaders whose workers new ones would inherit
         received, failed = False, True
         try:
             try:
@@ -196,6 +194,7 @@ class Rank:
         ambient.apply(order.ambient, when_imported)
         shipped.install(order.ambient)
         self._reloader.reload(json.loads(order.ambient.get("reloaded", b"[]")), "autoreload" in order.ambient)
+        unchanged = None if order.changes or order.ambient.keys() - {"reloaded"} else self._ambient
         self._ambient = None
         self._interrupts.allow(order.cell)
         patch = self._variables.receive(order.changes, files, order.cell * _EPOCHS)
@@ -207,7 +206,7 @@ class Rank:
         if order.changes:  # unpickling may have drawn random numbers
             ambient.apply({name: value for name, value in order.ambient.items() if name in ambient.STREAMS})
         self._randomness.begin(order.ambient)
-        self._ambient = ambient.snapshot(preferences=False)
+        self._ambient = unchanged or ambient.snapshot(preferences=False)
 
     def _provide(self, provided: dict[str, str]) -> None:
         spec, namespace = self._spec, self._variables.namespace
@@ -288,9 +287,8 @@ class Rank:
         self._reloader.note_new_modules()
         report = m.Report(order.cell, received, groups=self._groups.changed_subgroups())
         if received and self._ambient is not None:
-            report.ambient = (
-                ambient.difference(ambient.snapshot(preferences=False), self._ambient) | self._randomness.end()
-            )
+            before, self._ambient = self._ambient, ambient.snapshot(preferences=False)
+            report.ambient = ambient.difference(self._ambient, before) | self._randomness.end()
             report.changes = self._variables.report(order.roots, set(order.attributes))
         report.broken, report.suspect = self._groups.broken, self._groups.suspect
         report.counts, report.wrappers = self._groups.counts(), bool(wrappers.live_wrappers())

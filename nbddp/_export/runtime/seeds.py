@@ -14,7 +14,7 @@ import xxhash
 
 from nbddp._export.runtime.group import Group
 from nbddp._state import ambient
-from nbddp._state.seeding import SeedWatch
+from nbddp._state.seeding import SeedWatch, gpu_seed
 
 _TORCH = "random:torch"
 
@@ -38,8 +38,8 @@ class Seeds:
             self._apart, self._gpu_from = {}, None
         ambient.apply(self._apart)
         self._torch_seed = torch.initial_seed()
-        if self._gpu_from != self._torch_seed and self._group.device.type == "cuda":  # as a pool's rank does
-            torch.cuda.manual_seed(xxhash.xxh3_64_intdigest(f"{self._torch_seed} {self._group.rank}".encode()) >> 1)
+        if self._gpu_from != self._torch_seed and self._group.device.type == "cuda":
+            torch.cuda.manual_seed(gpu_seed(self._torch_seed, self._group.rank))
 
     def after_ddp_cell(self, ranks: list[int]) -> None:
         self._gpu_from = torch.initial_seed()
