@@ -34,6 +34,7 @@ $(BIN)/python:
 
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
+	$(BIN)/python -m compileall -q nbddp
 	touch $@
 
 .venv/floors: constraints-floors.txt | $(BIN)/python

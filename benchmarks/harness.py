@@ -38,15 +38,20 @@ class Kernel:
                 sys.exit("\n".join(message["content"]["traceback"]))
             if message["content"].get("execution_state") == "idle":
                 seconds = time.perf_counter() - start
-                self.client.get_shell_msg()
+                self._reply_to(request)
                 return seconds
 
     def value(self, expression: str) -> Any:
-        self.client.execute("", silent=True, user_expressions={"value": expression})
-        result = self.client.get_shell_msg(timeout=900)["content"]["user_expressions"]["value"]
+        request = self.client.execute("", silent=True, user_expressions={"value": expression})
+        result = self._reply_to(request)["user_expressions"]["value"]
         if result["status"] != "ok":
             sys.exit("\n".join(result["traceback"]))
         return ast.literal_eval(result["data"]["text/plain"])
+
+    def _reply_to(self, request: str) -> Any:
+        while (reply := self.client.get_shell_msg(timeout=900))["parent_header"]["msg_id"] != request:
+            pass
+        return reply["content"]
 
     def descendants(self) -> list[psutil.Process]:
         return self.process.children(recursive=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import platform
 import subprocess
@@ -15,6 +16,7 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(ORDER):
         sys.exit(f"There is no benchmark {', '.join(sorted(unknown))}. There are: {', '.join(ORDER)}.")
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, torch {version('torch')}", flush=True)
+    compileall.compile_dir(Path(__file__).parents[1] / "nbddp", quiet=1)  # as pip has done for the peers
     codes = [
         subprocess.call([sys.executable, Path(__file__).with_name(f"bench_{name}.py")])
         for name in sys.argv[1:] or ORDER

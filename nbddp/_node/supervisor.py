@@ -64,6 +64,7 @@ class Supervisor:
         self._exits: dict[int, int] = {}
         self._cell = 0
         self._busy: set[int] = set()
+        self._joining: set[int] = set()
         self._held: dict[bytes, list[int]] = {}
         self._statuses: list[m.Status] = []
         self._ticked = self._statuses_sent = 0.0
@@ -99,6 +100,7 @@ class Supervisor:
                 self._running = False
             case m.ToRanks():
                 body, attached = m.decode(message.body), [self._segments[number] for number in message.segments]
+                self._joining = set(message.ranks) if isinstance(body, m.Join) else self._joining
                 for rank in self._among(message.ranks):
                     rank.link.send(body, attached)
             case m.Begin():
@@ -202,11 +204,9 @@ class Supervisor:
         elif isinstance(message, m.Report | m.Joined):
             if isinstance(message, m.Report):
                 self._finish(rank)
+            self._joining.discard(rank.number)
             self._held.setdefault(m.encode(message), []).append(rank.number)
-            expected = (
-                self._busy if isinstance(message, m.Report) else set(self._ranks).difference(*self._held.values())
-            )
-            if not expected:
+            if not (self._busy if isinstance(message, m.Report) else self._joining):
                 self._flush()
         else:
             if isinstance(message, m.Ready):

@@ -43,7 +43,8 @@ class Modules:
 
     def resolve(self) -> None:
         """Once the cell has run, since it may have imported the module too."""
-        self._loaded.update(dict.fromkeys(self._own.new(), (None, 0)))
+        for name in self._own.new():
+            self._loaded.setdefault(name, (None, 0))
         for name, (spec, _) in self._loaded.items():
             if (now := getattr(sys.modules.get(name), "__spec__", None)) is not spec:
                 self._loaded[name] = (now, _modified(name))

@@ -15,6 +15,7 @@ from nbddp._notebook import layout as layouts
 from nbddp._notebook import provided
 from nbddp._notebook.board import Row, spans
 from nbddp._notebook.cell import Cell, Outcome, Plan, Screen
+from nbddp._notebook.early import EarlyImport
 from nbddp._notebook.inbound import Inbound, unknown
 from nbddp._notebook.launchers import Launcher, LocalLauncher
 from nbddp._notebook.layout import Layout
@@ -47,6 +48,7 @@ class Session:
         self.post_mortems: set[int] = set()
         self._said: set[str] = set()
         self._working = False
+        self._early = EarlyImport()
 
     @property
     def is_rich(self) -> bool:
@@ -78,6 +80,7 @@ class Session:
             with self.nodes.button.held():
                 if outermost:
                     self._said.clear()
+                    self._early.finish(self.nodes.button)
                     self.shared.notice_rebinding()
                 yield
         except KeyboardInterrupt as error:
@@ -177,6 +180,9 @@ class Session:
             if self.pool.layout is None:
                 self.warm_up()
                 self.pool.preload()
+                if "torch" in names.imports:
+                    self._early.begin()
+                    self._early.finish(self.nodes.button)
             layout = self._make_way(wanted)
             if "nbddp" in names.reads:
                 namespace.variables.setdefault("nbddp", nbddp)

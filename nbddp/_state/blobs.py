@@ -8,15 +8,18 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import xxhash
 
 from nbddp._protocol.channel import File
 from nbddp._protocol.records import Blob, Place
+from nbddp._protocol.sizes import permitted_cores
 from nbddp._state import memory
 
 CHUNK = 64 << 20  # the stop button is heard between chunks
+_MOST_THREADS = 8  # more would only wait for memory
 _SEGMENT = 32 << 20  # small blobs share a file of about this size, and it is freed when the last of them goes
 _INLINE_EACH = 64 << 10
 _INLINE_IN_ALL = 512 << 10
@@ -41,10 +44,15 @@ def from_buffer(data: Buffer) -> Source:
     view = memoryview(data)
     if len(view) <= CHUNK:
         return Source(Blob(xxhash.xxh3_128_digest(view), len(view)), lambda: (view,))
+    with ThreadPoolExecutor(min(permitted_cores(), _MOST_THREADS), "nbddp-hash") as threads:
+        digests = b"".join(threads.map(_digest_of_chunk, _split(view)))
+    return Source(Blob(xxhash.xxh3_128_digest(digests), len(view)), lambda: _split(view))
+
+
+def _digest_of_chunk(chunk: memoryview) -> bytes:
     digest = xxhash.xxh3_128()
-    for chunk in _split(view):
-        digest.update(chunk)
-    return Source(Blob(digest.digest(), len(view)), lambda: _split(view))
+    digest.update(chunk)  # this form lets go of the GIL
+    return digest.digest()
 
 
 def from_memory(address: int, size: int, owner: object) -> Source:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
 from typing import Any
 
 _NBDDP = os.path.dirname(os.path.dirname(__file__))
@@ -37,16 +37,17 @@ def is_library(module_name: str) -> bool:
 class OwnModules:
     """Finds the user's own modules as they are imported, without going through thousands of others at each call."""
 
-    def __init__(self, known: Iterable[str] = ()) -> None:
-        self._seen = set(known)
-        self._latest = ""
+    def __init__(self, from_now: bool = False) -> None:
+        self._count, self._latest = (len(sys.modules), next(reversed(sys.modules))) if from_now else (0, "")
 
     def new(self) -> list[str]:
-        if len(self._seen) == len(sys.modules) and self._latest == next(reversed(sys.modules)):
-            return []
-        before, now = self._seen, list(sys.modules)
-        self._seen, self._latest = set(now), now[-1]
-        return [name for name in self._seen - before if name != "__main__" and not is_library(name)]
+        """May repeat itself: once a module has been removed or reloaded, it gives them all again."""
+        count = len(sys.modules)
+        *names, before = itertools.islice(reversed(sys.modules), max(count - self._count, 0) + 1)
+        if before != self._latest or count < self._count:
+            names = list(reversed(sys.modules))
+        self._count, self._latest = count, names[0] if names else before
+        return [name for name in reversed(names) if name != "__main__" and not is_library(name)]
 
 
 def is_importable(obj: Any, qualname: str | None = None) -> bool:

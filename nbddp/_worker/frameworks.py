@@ -14,10 +14,14 @@ from nbddp._worker import for_accelerate, for_fsdp, for_lightning, patching
 _JOINERS = {**for_accelerate.JOINERS, **for_lightning.JOINERS}
 
 
-def install() -> None:
-    for_accelerate.install()
+def load() -> None:
+    """What is the same for every rank, and so can be done before the fork."""
     for_lightning.install()
     for_fsdp.install()
+
+
+def install() -> None:
+    for_accelerate.install()
 
 
 def begin_cell() -> None:

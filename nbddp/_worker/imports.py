@@ -49,7 +49,7 @@ class Reloader:
     """Reloads the user's own modules when the notebook has, or when they change under `%autoreload`."""
 
     def __init__(self) -> None:
-        self._own = OwnModules(known=sys.modules)
+        self._own = OwnModules(from_now=True)
         self._times: dict[str, float] = {}
         self._old_objects: dict[Any, Any] = {}
 

@@ -26,7 +26,7 @@ import torch
 import nbddp
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import Channel, File, Link
-from nbddp._state import ambient
+from nbddp._state import ambient, dispatch
 from nbddp._state.kinds import wrappers
 from nbddp._state.origins import is_library_file
 from nbddp._state.patch import PatchError
@@ -67,6 +67,9 @@ def load() -> Any:
     gate.watch_exchanges()
     variables.find_notebook_classes()
     bars.install()
+    frameworks.load()
+    dispatch.for_class(torch.Tensor)  # imports the handlers
+    is_library_file(torch.__file__)  # finds the libraries' folders
     return shell.create()
 
 
