@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
 
 import psutil
@@ -104,11 +105,12 @@ def memory(nb: Kernel) -> None:
 def leaks(nb: Kernel) -> None:
     print("1,000 cells that each replace an 8 MiB tensor")
     marks = []
-    for count in (100, 1000):
+    for count in (100, 500, 500):
         for turn in range(count):
             nb.run("big = torch.rand(1 << 21)" if turn % 4 == 0 else "%%ddp\nbig = big + rank + 1")
         marks.append((in_use(nb) * 1024, sum(process.num_fds() for process in (nb.process, *nb.descendants()))))
-    print(f"  growth: {marks[1][0] - marks[0][0]:.1f} MiB and {marks[1][1] - marks[0][1]} descriptors", flush=True)
+    for half, (before, after) in zip(("first", "second"), itertools.pairwise(marks), strict=True):
+        print(f"  growth in the {half} 500: {after[0] - before[0]:.1f} MiB and {after[1] - before[1]} descriptors")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 def build(prepared, width, per_rank, extra):
     torch.manual_seed(0)
     batch = per_rank * world_size + extra
-    data = TensorDataset(torch.randn(batch * 50, width), torch.randint(10, (batch * 50,)))
+    data = TensorDataset(torch.randn(batch * 20, width), torch.randint(10, (batch * 20,)))
     model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 10))
     if prepared:
         return nbddp.prepare(model, DataLoader(data, batch, shuffle=True))
@@ -66,8 +66,8 @@ def measure(nb: Kernel, prepared: bool, seconds: float, case: list[int]) -> floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--ranks", type=int, help="default: one for each GPU, or 2 CPU ranks")
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--seconds", type=float, default=1.0, help="length of each timing")
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--seconds", type=float, default=0.4, help="length of each timing")
     options = parser.parse_args()
 
     with kernel(SETUP) as nb:

@@ -10,7 +10,7 @@ from pathlib import Path
 from harness import IMPORTS, Kernel, judge, kernel, show
 
 HERE = Path(__file__).parent
-ROUNDS, SECONDS = 11, 1.5
+ROUNDS, SECONDS = 15, 2
 WATCHED = """%%ddp
 import psutil, threading
 ours = {{thread.native_id for thread in threading.enumerate() if thread.name.startswith("nbddp")}}
@@ -51,7 +51,7 @@ def compare(nb: Kernel, torchrun: subprocess.Popen[str], name: str) -> int:
 
 def overheads(nb: Kernel, steps: int) -> None:
     """Differences of 1% drown in the noise of timings, so this counts the CPU time that each part takes instead."""
-    print("CPU time beside 10 s of training, in % of the ranks' time")
+    print("CPU time beside 30 s of training, in % of the ranks' time")
     outside = [nb.process, nb.descendants()[0]]
     before = [sum(process.cpu_times()[:2]) for process in outside]
     nb.run(WATCHED.format(steps=steps))
@@ -72,7 +72,7 @@ def main() -> None:
         kernel("%load_ext nbddp", IMPORTS, setup, "%ddp start -n 2") as nb,
     ):
         steps = [compare(nb, torchrun, name) for name in ("MLP", "CNN", "transformer")]
-        overheads(nb, int(steps[0] * 10 / SECONDS))
+        overheads(nb, int(steps[0] * 30 / SECONDS))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,8 @@ def spread(samples: Sequence[float], unit: str = "ms") -> str:
     """The median, with the quartiles."""
     scale = {"ms": 1000}.get(unit, 1)
     low, middle, high = (scale * q for q in statistics.quantiles([*samples] * 2, method="inclusive"))
-    return f"{middle:.4g} {unit} ({low:.4g} to {high:.4g})".replace("  ", " ")
+    form = ",.0f" if middle >= 1000 else ".3g"
+    return f"{middle:{form}} {unit} ({low:{form}} to {high:{form}})".replace("  ", " ")
 
 
 def show(name: str, samples: Sequence[float], unit: str = "ms") -> None:

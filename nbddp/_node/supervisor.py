@@ -63,6 +63,7 @@ class Supervisor:
         self._segments: dict[int, File] = {}
         self._exits: dict[int, int] = {}
         self._cell = 0
+        self._has_output = False
         self._busy: set[int] = set()
         self._joining: set[int] = set()
         self._held: dict[bytes, list[int]] = {}
@@ -78,7 +79,9 @@ class Supervisor:
         for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
             signal.signal(signum, lambda *_: setattr(self, "_running", False))
         while self._running and (self._parent is None or os.getppid() == self._parent):
-            for key, _ in self._selector.select(_TICK if self._busy or self._held or self._statuses else 1):
+            calm = _STATUS_EVERY if self._busy or self._statuses else 1
+            for key, _ in self._selector.select(_TICK if self._has_output or self._held else calm):
+                self._has_output |= key.data is not None
                 if key.data is None:
                     self._bell.recv(4096)
                 elif not key.data[0].read(key.data[1], most=1 << 18):
@@ -256,6 +259,7 @@ class Supervisor:
             self._kernel.send(m.Output(self._cell, parts))
 
     def _flush(self) -> None:
+        self._has_output = False
         if self._kernel.backlog < 100:  # else the budget holds the output back, and bounds it
             self._send_output(self._among(sorted(self._busy)))
         if self._statuses and (self._held or time.monotonic() - self._statuses_sent >= _STATUS_EVERY):

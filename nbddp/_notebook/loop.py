@@ -18,6 +18,8 @@ from nbddp._protocol import messages as m
 
 _LONG_WAIT = 30
 _GIVE_UP_AFTER_KILL = 3
+#: While ranks only train, each needless waking takes a core from one of them.
+_CALM_WAIT = 0.25
 
 
 class Loop:
@@ -37,10 +39,12 @@ class Loop:
         pool, machine = self._pool, self._machine
         for rank in set(machine.ranks) - pool.alive:
             machine.hear(rank, m.Exited(rank, -signal.SIGKILL), time.monotonic())
+        now = stirred = time.monotonic()
         while machine.pending:
-            if event := pool.nodes.next(0.02 if machine.reason else 0.05):
+            if event := pool.nodes.next(0.02 if machine.reason else 0.05 if now - stirred < 1 else _CALM_WAIT):
                 self._take(event, time.monotonic())
             now = time.monotonic()
+            stirred = now if event and not isinstance(event.message, m.Statuses) else stirred
             for _ in range(pool.nodes.button.take()):
                 machine.press(now)
             self._command(now)
