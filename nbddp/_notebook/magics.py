@@ -83,6 +83,12 @@ class DDPMagics(Magics, Settings):
         + cell_parser().format_help().replace("usage:", "Usage:")
     )
 
+    @_decorators.no_var_expand
+    @_decorators.line_magic("%ddp")
+    def misplaced(self, line: str) -> None:
+        """What IPython makes of a `%%ddp` below other code."""
+        raise NbddpError("%%ddp must come before any code in its cell. Move the lines above it to a cell of their own.")
+
     def _expand(self, line: str) -> str:
         line = re.sub(r"(^|\s)#.*", "", line)
         if "{" not in line and "$" not in line:
@@ -215,6 +221,6 @@ def unload(shell: Any) -> None:
     magics.session.surroundings.close()
     magics.undo.close()
     _unloaded[shell] = magics
-    for kind in ("line", "cell"):
-        shell.magics_manager.magics[kind].pop("ddp", None)
+    for kind, name in (("line", "ddp"), ("line", "%ddp"), ("cell", "ddp")):
+        shell.magics_manager.magics[kind].pop(name, None)
     api.current = None

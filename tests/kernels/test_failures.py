@@ -95,6 +95,31 @@ def test_stop_always_works(nb, stuck, killed):
     assert (nb.on_ranks("os.getpid()") != pids) == killed
 
 
+def test_a_second_press_kills_before_the_schedule_would(nb):
+    code = (
+        "%%ddp\nwhile True:\n    try: print('caught', n := n + 1); time.sleep(600)\n    except KeyboardInterrupt: pass"
+    )
+    nb.run("n = 0")
+    press = nb.manager.interrupt_kernel
+    cell = nb.fail(code, when={"[rank 1] caught 1": press, "[rank 1] caught 2": press}, timeout=30)
+    assert "had to be killed" in cell.said and "caught 3" not in cell.said
+    assert nb.on_ranks("n") == [0, 0]
+
+
+def test_stop_works_during_start_up(open_notebook, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, sys, time\n"
+        "while 'nbddp._worker.server' in sys.orig_argv and not os.path.exists(os.environ['GO']): time.sleep(0.05)"
+    )
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    nb = open_notebook(imports=False, env={"PYTHONPATH": path, "GO": str(tmp_path / "go")})
+    code = "%%ddp\nimport torch\nt = torch.ones(2)"
+    assert nb.fail(code, interrupt_on="Running…", timeout=30).ename == "KeyboardInterrupt"
+    (tmp_path / "go").touch()
+    nb.run(code)
+    assert nb.value("t.tolist()") == [1, 1]
+
+
 def test_a_cells_own_handler_sees_the_stop(nb):
     code = "%%ddp\ntry:\n    dist.barrier(); print('under way'); time.sleep(600)\nexcept KeyboardInterrupt:\n    saved = True"
     nb.fail(code, interrupt_on="[rank 1] under way")

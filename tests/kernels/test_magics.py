@@ -33,6 +33,7 @@ def test_bad_input_gets_one_message_and_changes_nothing(nb):
         "%%ddp -n 3\nmine = 9\nfor": "SyntaxError: invalid syntax, on line 3",
         "%%ddp -n 3\nmine = 9; settings": "`settings['inner'][0][1]` (lock) cannot be pickled",
         "%%ddp\nmine = 9\n%pip list": "%pip cannot run on the ranks",
+        "import os\n%%ddp\nmine = 9": "must come before any code",
         "%ddp sttus": "no command 'sttus'",
         "%ddp log 7": "no log for rank 7",
         "%ddp pull nothing": "no variable `nothing`",

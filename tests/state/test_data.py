@@ -99,3 +99,11 @@ def test_nesting_too_deep_for_pickle_gets_a_clear_message(nb):
     nb.run("deep = ()\nfor _ in range(100_000): deep = (deep,)")
     text = nb.fail("%%ddp\nlen(deep)").text
     assert "`deep`" in text and "nested too deeply" in text
+
+
+def test_a_change_in_any_chunk_of_a_very_large_buffer_is_seen(nb):
+    nb.run("big = torch.zeros(40_000_000)")
+    for index in (0, 20_000_000, -1):
+        nb.run(f"big.numpy()[{index}] = 1")
+        nb.run(f"%%ddp\nbig[{index}] += 1")
+        assert nb.value(f"big[{index}].item()") == 2
