@@ -9,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-pytest.importorskip("cryptography")
-
 from nbddp._protocol import messages as m
 from nbddp._protocol import network, tls
 from nbddp._protocol.network import NetworkChannel

@@ -45,7 +45,8 @@ def launcher_from(given: argparse.Namespace, session: Session) -> Launcher | Non
     extra = "ray" if given.ray else "ipyparallel"
     if missing := [name for name in (extra, "cryptography") if importlib.util.find_spec(name) is None]:
         raise NbddpError(
-            f'--{extra} needs {" and ".join(missing)}. Here and on each node: pip install "nbddp[{extra}]"'
+            f"--{extra} needs {' and '.join(missing)}, which come with the extra nbddp[{extra}]. Here and on each "
+            f"node: pip install {' '.join(missing)}"
         )
     from nbddp._notebook.clusters import checks
     from nbddp._notebook.clusters.launcher import ClusterLauncher

@@ -39,12 +39,13 @@ def _fault(here: Survey, node: Survey) -> str:
         return f"has Python {node.python} ({node.executable}), and the notebook {here.python}. Use one version on all."
     for package, version in node.packages.items():
         wanted = _release(here.packages[package])
-        install = f"Run there: {node.executable} -m pip install {package}"
         pin = "" if package == "cryptography" else f"=={wanted}"
+        what = "PATH_TO_NBDDP, with a copy of the notebook's" if package == "nbddp" else package + pin
+        install = f"Run there: {node.executable} -m pip install {what}"
         if version is None:
-            return f"does not have {package} installed. {install}{pin}"
+            return f"does not have {package} installed. {install}"
         if pin and _release(version) != wanted:
-            return f"has {package} version {version}, and the notebook {here.packages[package]}. {install}{pin}"
+            return f"has {package} version {version}, and the notebook {here.packages[package]}. {install}"
     if node.protocol != here.protocol:
         return f"has another build of nbddp version {node.packages['nbddp']} than the notebook. Install the same one."
     return ""
