@@ -174,6 +174,7 @@ class DDPMagics(Magics, Settings):
     def after_plain_cell(self, result: Any = None) -> None:
         metrics.fresh = True
         session = self.session
+        source.note_number(session.shell, result)
         provided.explain_absence(getattr(result, "error_in_exec", None))
         session.outbound.modules.resolve()
         if session.shared.ledger.names:

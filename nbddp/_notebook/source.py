@@ -65,6 +65,13 @@ def read(shell: Any, cell: str) -> Source:
     return Source(text, file, tree, names.of_cell(tree), shows and not rest.lstrip().startswith(b";"), bool(inner))
 
 
+def note_number(shell: Any, result: Any) -> None:
+    """IPython 7 does not record which cell a file name stands for."""
+    if not hasattr(shell.compile, "_filename_map") and getattr(result, "execution_count", None):
+        text, number = result.info.raw_cell, result.execution_count
+        _numbers[shell.compile.get_code_name(text, text, number)] = number
+
+
 def _is_python(text: str) -> bool:
     try:
         with warnings.catch_warnings():

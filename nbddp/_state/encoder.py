@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import enum
 import io
+import operator
 import pickle
 import sys
 import types
@@ -97,6 +98,8 @@ class Encoder(pickle.Pickler):
         cls = type(obj)
         if id(obj) in self._by_name:
             reference = values.global_reference(obj)
+            if isinstance(obj, enum.Enum) and obj._name_ in cls.__members__:  # its value may compare by identity
+                return operator.getitem, (cls, obj._name_)
             if reference or isinstance(obj, enum.Enum):
                 return reference or NotImplemented
             return NotImplemented if isinstance(obj, type | types.FunctionType) else obj.__qualname__

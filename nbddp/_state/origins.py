@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
+import re
 import site
 import sys
 import sysconfig
+from pathlib import Path
 from typing import Any
 
 _NBDDP = os.path.dirname(os.path.dirname(__file__))
@@ -24,7 +27,20 @@ def _library_folders() -> tuple[str, ...]:
 def is_library_file(path: str) -> bool:
     if path.startswith(("<frozen ", "<string>", "<decorator-gen", "<eval_with_key", "<__array_function__")):
         return True
-    return path.startswith(_library_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+    if path.startswith(_library_folders()) or "/site-packages/" in path or "/dist-packages/" in path:
+        return True
+    folders = (os.path.join(entry, "") for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry))
+    return any(path.startswith(f) and path[len(f) :].partition(os.sep)[0] in _installed_in(f) for f in folders)
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """What `pip install --target` has put in a folder, which may hold the user's own modules too."""
+    found: set[str] = set()
+    with contextlib.suppress(OSError, UnicodeError):
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            found.update(re.findall(r"(?m)^[^/,\n]+", record.read_text(encoding="utf-8")))
+    return frozenset(found)
 
 
 def is_library(module_name: str) -> bool:

@@ -292,6 +292,14 @@ def test_state_in_the_users_own_modules_follows_both_ways(nb):
     assert nb.value("CFG.epochs, look()") == (2, (5, 7, 4, False))
 
 
+def test_members_of_an_imported_enum_travel_whatever_their_values(nb):
+    (nb.cwd / "own_kinds.py").write_text(
+        "import enum\nKind = enum.Enum('Kind', {'A': object()}); Bits = enum.Flag('Bits', 'X Y')"
+    )
+    nb.run("from own_kinds import Bits, Kind; chosen = Kind.A, Bits.X | Bits.Y")
+    assert nb.on_ranks("chosen == (Kind.A, Bits(3))") == [True, True]
+
+
 def test_setting_one_attribute_leaves_each_rank_its_others(nb):
     nb.run("import argparse; args = argparse.Namespace(lr=1, tags=[]); table = {'lr': 1}")
     nb.run("%%ddp\nargs.rank = args.seed = table['rank'] = rank")

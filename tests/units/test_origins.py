@@ -1,9 +1,9 @@
-"""The user's modules are found as they arrive, also where `sys.modules` does more than grow."""
+"""Which modules are the user's own."""
 
 import sys
 import types
 
-from nbddp._state.origins import OwnModules
+from nbddp._state.origins import OwnModules, is_library_file
 
 
 def test_new_modules_are_found_after_a_reload_or_a_removal(monkeypatch, tmp_path):
@@ -21,3 +21,11 @@ def test_new_modules_are_found_after_a_reload_or_a_removal(monkeypatch, tmp_path
     del sys.modules["helper"]
     load("other")
     assert "other" in own.new()
+
+
+def test_a_package_installed_beside_the_users_modules_is_a_library(monkeypatch, tmp_path):
+    (info := tmp_path / "tool-1.0.dist-info").mkdir()
+    (info / "RECORD").write_text("tool/__init__.py,,\nsingle.py,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = ("tool/inner.py", "single.py", "mine.py", "tools/mine.py")
+    assert [is_library_file(str(tmp_path / name)) for name in names] == [True, True, False, False]

@@ -179,7 +179,8 @@ def class_source(cls: type) -> str:
         return ""
     if cls not in _class_sources:
         methods = (value.__code__ for value in vars(cls).values() if isinstance(value, types.FunctionType))
-        cells = (file for file, entry in reversed(linecache.cache.items()) if len(entry) == 4 and entry[1] is None)
+        cells = [file for file, entry in reversed(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
+        cells[:0] = reversed(getattr(linecache, "_ipython_cache", {}))  # where IPython 7 keeps them
         definition = re.compile(rf"^\s*class\s+{re.escape(cls.__name__)}\b", re.MULTILINE)
         candidates = [*(code.co_filename for code in methods), *cells]
         _class_sources[cls] = next((f for f in candidates if definition.search("".join(linecache.getlines(f)))), "")
