@@ -14,6 +14,8 @@ import psutil
 from jupyter_client import KernelManager
 
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+#: IPython only mentions an error in an extension's hook, and the cell goes on.
+HOOK_FAILED = re.compile("AST transformer .* threw an error|Error in callback")
 DISPLAYS = ("display_data", "update_display_data", "execute_result")
 
 
@@ -93,6 +95,7 @@ class Notebook:
                 if kind == "status" and content["execution_state"] == "idle":
                     break
         cell.seconds = time.monotonic() - began
+        assert not HOOK_FAILED.search(cell.text), cell.text[-4000:]
         while (reply := self.client.get_shell_msg(timeout=30))["parent_header"]["msg_id"] != request:
             pass
         cell.status, cell.ename = reply["content"]["status"], reply["content"].get("ename", "")

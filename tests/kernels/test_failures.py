@@ -95,6 +95,14 @@ def test_stop_always_works(nb, stuck, killed):
     assert (nb.on_ranks("os.getpid()") != pids) == killed
 
 
+@pytest.mark.parametrize("blocked", ["dist.all_reduce(t)", "work = dist.all_reduce(t, async_op=True); work.wait()"])
+def test_a_stop_in_a_blocked_collective_leaves_no_mode_switched_on(nb, blocked):
+    code = f"%%ddp\nt = torch.ones(1)\nwith torch.autocast('cpu'), torch.no_grad():\n    if rank == 0: {blocked}"
+    assert "Deadlock" in nb.fail(code, timeout=30).said
+    modes = "torch.is_grad_enabled(), torch.is_autocast_enabled('cpu')"
+    assert [nb.value(modes), *nb.on_ranks(modes)] == [(True, False)] * 3
+
+
 def test_a_second_press_kills_before_the_schedule_would(nb):
     code = (
         "%%ddp\nwhile True:\n    try: print('caught', n := n + 1); time.sleep(600)\n    except KeyboardInterrupt: pass"
