@@ -37,9 +37,21 @@ class Watch(ast.NodeTransformer):
         self._marker = marks.Marker(session.shared, session.outbound)
 
     def visit(self, node: ast.AST) -> Any:
-        shared = self._shared
         if not isinstance(node, ast.Module) or _is_ours(node):
             return node
+        try:
+            return self._watch(node)
+        except InputRejected:
+            raise
+        except Exception as error:  # IPython would drop this transformer for good, and later cells would read stale
+            self._shared.say(
+                f"this cell could not be analysed ({type(error).__name__}), so what it assigns may not replace the "
+                "ranks' own values. If results were left on the ranks, run `%ddp pull` and then this cell again."
+            )
+            return node
+
+    def _watch(self, node: ast.Module) -> Any:
+        shared = self._shared
         self._session.outbound.modules.note_assignments(node)
         if not (shared.behind or shared.ledger.own or shared.ledger.shelved or seeding.unwrapped):
             return node
@@ -66,7 +78,10 @@ class Watch(ast.NodeTransformer):
         roots = (used.reads & (loaded | updated)) | used.mentions
         with self._session.working():
             while True:
-                names, keys, complete = _reach(shared, roots, 200_000 if shared.behind else 2_000)
+                try:
+                    names, keys, complete = _reach(shared, roots, 200_000 if shared.behind else 2_000)
+                except Exception:  # a proxy or a tensor subclass that refuses to be looked into may lead anywhere
+                    names, keys, complete = set(roots), set(), False
                 complete &= used.attributes.isdisjoint(
                     ["__main__", "user_ns", *(["modules"] if "sys" in names else [])]
                 )
@@ -125,7 +140,7 @@ def _reach(shared: Shared, roots: Iterable[str], most: int) -> tuple[set[str], s
             pending += [*vars(obj).values(), *obj.__bases__] if obj.__module__ == "__main__" else []
         elif isinstance(obj, types.GeneratorType | types.CoroutineType):
             complete = False
-        elif torch and isinstance(obj, torch.Tensor):
+        elif torch and isinstance(obj, torch.Tensor) and not torch.nn.parameter.is_lazy(obj):
             pending += (
                 [obj.untyped_storage()] if obj.layout is torch.strided and type(obj).__module__ != "__main__" else []
             )

@@ -216,6 +216,14 @@ def test_results_left_on_the_ranks_are_never_read_stale(nb, how):
     assert nb.on_ranks("made[0].item()") == [12, 13]
 
 
+@pytest.mark.parametrize("odd", ["nn.LazyLinear(1)", "type('Proxy', (), {'__class__': property(lambda _: 1 / 0)})()"])
+def test_an_object_that_cannot_be_looked_into_does_not_end_the_watch_over_plain_cells(nb, odd):
+    nb.run(f"odd, t = [{odd}], torch.zeros(200_000)")
+    for count in (1, 2):
+        nb.run("%%ddp --no-return\nt += 1")
+        assert nb.value("len(odd), t[0].item()") == (1, count)
+
+
 def test_a_crash_takes_only_no_return_results_and_names_them(nb):
     nb.run("%config DDPMagics.max_return_bytes = 100_000\nold = torch.zeros(200_000)")
     nb.run("%%ddp\nlarge = torch.full((200_000,), rank)")
