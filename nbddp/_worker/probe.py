@@ -99,8 +99,9 @@ def _wait_of(top: FrameType, blocked: bool, idle: bool, pending: bool) -> Wait |
             name = frame.f_locals["group"].group_name
             return Wait(frame.f_locals["operation"], name, _members(name), idle=idle)
     in_c10d = top.f_code.co_filename == c10d.__file__
-    if in_c10d and top.f_code.co_name in _MAKING_A_GROUP:
-        members = top.f_locals.get("global_ranks_in_group") or range(dist.get_world_size())
+    # From torch 2.14, the backend is made one call further in.
+    if in_c10d and (making := [frame for frame in frames[:3] if frame.f_code.co_name in _MAKING_A_GROUP]):
+        members = making[0].f_locals.get("global_ranks_in_group") or range(dist.get_world_size())
         return Wait("new_group", "", tuple(members), idle=idle)
     if in_c10d and top.f_code.co_name == "monitored_barrier":  # made of sends and receives, which leave no record
         name = (top.f_locals.get("group") or dist.group.WORLD).group_name  # type: ignore[union-attr]

@@ -1,5 +1,7 @@
 """pdb on a rank, in the cell's input box."""
 
+import sys
+
 import pytest
 
 MODEL = """
@@ -16,6 +18,7 @@ MODEL = """
 def test_pdb_lists_steps_and_sees_the_notebooks_other_variables(nb):
     nb.run(MODEL)
     answers = ["p int(hidden)", "l", "w", "p unread", "s", "p int(input)", "c"]
+    answers[:0] = ["n"] * (sys.version_info >= (3, 13))  # which stops on the breakpoint's own line
     cell = nb.run("%%ddp --show 1\nmodel(torch.tensor(7 + rank))\ndist.barrier(); print('past')", answers=answers)
     assert cell.text.count("[rank 0] (Pdb) ") == len(answers) and "[rank 1] (Pdb)" not in cell.text
     assert cell.text.count("] 777") == 2 and "hidden = x * 111" in cell.text and "] 144" in cell.text

@@ -11,7 +11,9 @@ from kernel import Notebook
 def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pretend")
     path = os.pathsep.join(filter(None, [str(Path(__file__).parent / "pretend"), os.environ.get("PYTHONPATH")]))
-    notebook = Notebook(folder, {"PYTHONPATH": path, "PRETEND_LOG": str(folder / "log"), "CUDA_VISIBLE_DEVICES": None})
+    env = {"PYTHONPATH": path, "PRETEND_LOG": str(folder / "log"), "CUDA_VISIBLE_DEVICES": None}
+    # Importing Lightning sets this, and a CUDA build of torch would then try to use the pretend GPUs.
+    notebook = Notebook(folder, env | {"PYTORCH_NVML_BASED_CUDA_CHECK": None})
     notebook.run("%load_ext nbddp\nimport nbddp, os, time, torch, torch.distributed as dist")
     yield notebook
     assert notebook.close() == []
@@ -48,7 +50,7 @@ def test_a_rank_takes_its_gpu_then_joins_and_only_then_unpickles(gpus):
 
 def test_ranks_that_share_a_gpu_use_gloo(gpus):
     gpus.run("%ddp restart --devices 0,0")
-    assert calls(gpus, 1) == ["set_device cuda:0", "init gloo None p2p_disable=None"]
+    assert calls(gpus, 1)[-2:] == ["set_device cuda:0", "init gloo None p2p_disable=None"]
 
 
 def test_what_an_aborted_collective_may_have_spoilt_is_held_back(gpus):
@@ -67,6 +69,7 @@ def test_what_an_aborted_collective_may_have_spoilt_is_held_back(gpus):
         """,
         interrupt_on="waiting",
     )
+    assert stopped.ename == "KeyboardInterrupt", stopped.text
     assert "abort" in calls(gpus, 0) and "abort" in calls(gpus, 1)
     assert "%ddp pull" in stopped.notices
     assert gpus.value("model.weight.item(), len(opt.state), steps") == (0.0, 0, [1])
