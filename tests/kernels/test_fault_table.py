@@ -80,7 +80,8 @@ def test_soak(open_notebook, tmp_path):
     def resources():
         suffer(nb, "error", "running", 0, 2, draw.randrange(10**6, 10**7))
         files = [name for name in os.listdir(scratch) if name.startswith("nbddp")]
-        return [process.num_fds() for process in (psutil.Process(nb.pid), *nb.processes()[:2])], files
+        oldest = sorted(nb.processes(), key=psutil.Process.create_time)[:2]  # the supervisor and the fork server
+        return [process.num_fds() for process in (psutil.Process(nb.pid), *oldest)], files
 
     descriptors, files = resources()
     for token in range(int(os.environ.get("NBDDP_SOAK", "30"))):
@@ -88,4 +89,5 @@ def test_soak(open_notebook, tmp_path):
         suffer(nb, draw.choice(list(KINDS)), draw.choice(MOMENTS), draw.randrange(size), size, token)
     after = resources()
     logs = 6  # the supervisor keeps one open for each rank that there has been
-    assert after[1] == files and all(now <= before + logs for now, before in zip(after[0], descriptors, strict=True))
+    assert after[1] == files
+    assert all(now <= before + logs for now, before in zip(after[0], descriptors, strict=True)), (descriptors, after[0])

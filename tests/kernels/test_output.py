@@ -81,11 +81,17 @@ def test_every_kind_of_bar_is_one_tidy_output(nb):
 def test_displays_show_once_if_alike_and_labelled_otherwise(nb):
     nb.run("import pandas as pd; from IPython.display import HTML, clear_output")
     cell = nb.run(
-        "%%ddp --quiet\nprint('before'); display(pd.DataFrame({'a': [1]})); print('after'); display(HTML(f'<i>{rank}</i>'))"
+        "%%ddp --quiet\ntable = pd.DataFrame({'a': [1]}); table._repr_html_(); dist.barrier()\nprint('before'); display(table); print('after'); display(HTML(f'<i>{rank}</i>'))"
     )
     assert ["<table" in html for html in cell.displays("text/html")] == [True, False, False]
     assert cell.text.index("[rank 0] before") < cell.text.index("0  1") < cell.text.index("[rank 0] after")
     assert "[rank 1] \n<IPython" in cell.text
+
+
+def test_a_display_that_comes_late_is_not_repeated_but_accounted_for(nb):
+    code = "%%ddp --quiet\nwhile rank and not os.path.exists('go'): time.sleep(0.01)\ndisplay(6 * 7)"
+    cell = nb.run(code, when={"42": (nb.cwd / "go").touch})
+    assert cell.text == "[rank 0] 42\n[rank 1] (the same display as rank 0's above)\n"
 
 
 def test_updates_clearing_and_figures(nb):
@@ -93,7 +99,7 @@ def test_updates_clearing_and_figures(nb):
         %%ddp --quiet
         import matplotlib.pyplot as plt
         from IPython.display import clear_output
-        clear_output(); handle = display("first", display_id=True); handle.update("second")
+        dist.barrier(); clear_output(); handle = display("first", display_id=True); handle.update("second")
         plt.plot([1, 2]);
     """)
     kinds = [kind for _, kind, _ in cell.messages]

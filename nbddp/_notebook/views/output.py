@@ -79,6 +79,8 @@ class OutputView:
         self._seen[rank, content] += 1
         identity = (content, self._seen[rank, content])
         pending = self._displays.setdefault(identity, _Pending(display, identity, set(), now))
+        if pending.shown and display.kind == "display":  # its label named only the ranks that were in time
+            self._queues[rank].append(("stdout", f"(the same display as rank {min(pending.ranks)}'s above)\n"))
         pending.ranks.add(rank)
         if display.display_id and display.kind == "display":  # the ranks' own ids for it are random
             self._live[rank, display.display_id] = self._live.setdefault(identity, _Live(rank))
