@@ -9,7 +9,7 @@ import types
 from typing import Any
 
 from nbddp._protocol.records import Kind
-from nbddp._state.kinds import base, bulk, code, objects
+from nbddp._state.kinds import base, bulk, code, hints, objects
 from nbddp._state.kinds.base import Handler
 from nbddp._state.origins import is_importable
 
@@ -100,6 +100,8 @@ def goes_by_name(obj: Any) -> bool:
         return is_importable(type(obj))
     if type(obj) is types.FunctionType or "cython_function" in type(obj).__name__:
         return is_importable(obj)
+    if hints.goes_by_name(obj):
+        return True
     # Cached functions, ufuncs and the like: callable objects that stand under their own name in a module.
     own = getattr(obj, "__dict__", None) if callable(obj) else None
     qualname = own.get("__qualname__") if type(own) is dict else None

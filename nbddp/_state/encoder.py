@@ -18,7 +18,7 @@ from nbddp._protocol.records import Key, Record
 from nbddp._state import blobs, dispatch, memory, values
 from nbddp._state.kinds import objects
 from nbddp._state.kinds.base import ATOMS, Parts, in_order
-from nbddp._state.origins import is_importable
+from nbddp._state.origins import is_importable, name_of
 
 _NATIVE = ATOMS | {tuple}
 _CONTAINERS = (list, dict, set, bytearray)
@@ -82,7 +82,9 @@ class Encoder(pickle.Pickler):
         if id(obj) in self._by_name:
             return True
         if cls not in self._reducers:
-            self._reducers[cls] = None if issubclass(cls, enum.Enum) else values.reducer_for(cls)
+            self._reducers[cls] = values.reducer_for(cls)
+        if cls is types.ModuleType and not values.imported_as(obj):
+            return False
         if self._reducers[cls] and not (callable(obj) and values.global_reference(obj)):
             return True
         if dispatch.goes_by_name(obj) or values.global_reference(obj):
@@ -102,7 +104,7 @@ class Encoder(pickle.Pickler):
                 return operator.getitem, (cls, obj._name_)
             if reference or isinstance(obj, enum.Enum):
                 return reference or NotImplemented
-            return NotImplemented if isinstance(obj, type | types.FunctionType) else obj.__qualname__
+            return NotImplemented if isinstance(obj, type | types.FunctionType) else name_of(obj)
         if isinstance(obj, types.ModuleType):
             self.modules.add(obj.__name__)
         reduced = (self._reducers.get(cls) or _reduce_copy)(obj)

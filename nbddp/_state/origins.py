@@ -10,6 +10,7 @@ import re
 import site
 import sys
 import sysconfig
+import types
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,45 @@ class OwnModules:
         return [name for name in reversed(names) if name != "__main__" and not is_library(name)]
 
 
+class _Sentinels:
+    """The bare `object()`s among the globals of libraries, whose code compares them by identity."""
+
+    def __init__(self) -> None:
+        self._homes: dict[int, tuple[str, str]] = {}
+        self._searched: set[str] = set()
+        self._count = 0
+
+    def home_of(self, obj: object) -> tuple[str, str] | None:
+        if len(sys.modules) != self._count:
+            self._count = len(sys.modules)
+            # A module takes its place there when its import ends, so the one that made a sentinel comes first.
+            for name, module in list(sys.modules.items()):
+                if name not in self._searched and issubclass(type(module), types.ModuleType):
+                    self._searched.add(name)
+                    self._search(name, object.__getattribute__(module, "__dict__"))
+        home = self._homes.get(id(obj))
+        return home if home and getattr(sys.modules.get(home[0]), home[1], None) is obj else None
+
+    def _search(self, module: str, variables: dict[str, Any]) -> None:
+        if isinstance(path := variables.get("__file__"), str) and variables.get("__name__") != "__main__":
+            for name in [name for name, value in list(variables.items()) if type(value) is object]:
+                if is_library_file(path):
+                    self._homes.setdefault(id(variables[name]), (module, name))
+
+
+home_of_sentinel = _Sentinels().home_of
+
+
+def name_of(obj: Any) -> str:
+    return str(getattr(obj, "__qualname__", None) or obj.__name__)
+
+
 def is_importable(obj: Any, qualname: str | None = None) -> bool:
     """Whether another process would find this very function or class by importing its module."""
     module = getattr(obj, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
     if found is None:
         return False
-    for part in (qualname or obj.__qualname__).split("."):
+    for part in (qualname or name_of(obj)).split("."):
         found = getattr(found, part, None)
     return found is obj

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import enum
 import fractions
 import importlib
+import io
 import logging
 import marshal
 import pathlib
 import re
 import sys
 import types
+import typing
 import uuid
 import weakref
 from collections.abc import Callable
@@ -20,8 +23,9 @@ from typing import Any
 import cloudpickle
 
 from nbddp._state import seeding
-from nbddp._state.kinds import objects
+from nbddp._state.kinds import hints, objects
 from nbddp._state.kinds.base import in_order
+from nbddp._state.origins import home_of_sentinel
 
 Reducer = Callable[[Any], Any]
 
@@ -32,11 +36,10 @@ _IMMUTABLE = (
     *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType, types.MethodWrapperType),
     *(types.MemberDescriptorType, types.ClassMethodDescriptorType),
 )
+#: The first three get records. An open file would arrive as a copy of its text, so it is refused.
+_NOT_VALUES = (types.CellType, weakref.WeakSet, typing.TypeVar, io.TextIOWrapper)
 _BY_CLOUDPICKLE = {
-    cls: reducer
-    for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
-    if cls in (classmethod, staticmethod, property, types.GetSetDescriptorType, types.MappingProxyType, memoryview)
-    or cls.__name__.endswith(("dict_keys", "dict_values", "dict_items"))
+    cls: reducer for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items() if cls not in _NOT_VALUES
 }
 _GLOBAL_GENERATORS = (
     ("random", "_inst", "random"),
@@ -50,6 +53,8 @@ _BUILTIN_TYPES = {value: name for name, value in vars(types).items() if isinstan
 def reducer_for(cls: Any) -> Reducer | None:
     """How to pickle the instances of a class, if they are values."""
     module = str(cls.__module__)
+    if issubclass(cls, type | enum.Enum) or hints.is_named(cls):
+        return None
     if issubclass(cls, types.ModuleType):
         return _reduce_module
     if cls in _OURS or cls in _BY_CLOUDPICKLE:
@@ -67,7 +72,7 @@ def reducer_for(cls: Any) -> Reducer | None:
             return reduce_dtype
         if issubclass(cls, numpy.generic | numpy.ufunc):
             return objects.reduce
-    if module in ("typing", "typing_extensions") and cls.__name__ not in ("TypeVar", "ParamSpec", "NewType"):
+    if module in hints.HOMES:
         return objects.reduce
     if module.startswith("pandas._libs.tslibs") or (issubclass(cls, _IMMUTABLE) and not cls.__dictoffset__):
         return objects.reduce
@@ -90,6 +95,8 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
             if type(obj).__name__ in _METHODS and obj.__self__ is own and hasattr(sys.modules[public], obj.__name__):
                 return _attribute, (public, obj.__name__)  # `from random import shuffle` draws from the global stream
     cls = type(obj)
+    if cls is object and (home := home_of_sentinel(obj)):
+        return _attribute, home
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])
     if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or cls.__name__.endswith(("Type", "_TYPE")):
@@ -103,11 +110,14 @@ def _attribute(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
 
 
+def imported_as(module: Any) -> str | None:
+    if sys.modules.get(module.__name__) is module:
+        return str(module.__name__)
+    return next((key for key, value in list(sys.modules.items()) if value is module), None)
+
+
 def _reduce_module(module: Any) -> tuple[Any, ...]:
-    name = module.__name__
-    if sys.modules.get(name) is not module:
-        name = next((key for key, value in list(sys.modules.items()) if value is module), None)
-    if name is None:
+    if (name := imported_as(module)) is None:
         raise TypeError(f"the module {module.__name__} was not imported by name")
     return importlib.import_module, (name,)
 
@@ -134,5 +144,6 @@ _OURS: dict[type, Reducer] = {
     types.MethodType: _reduce_method,
     types.CodeType: lambda code: (marshal.loads, (marshal.dumps(code, 2),)),
     weakref.ref: lambda reference: (_weak, (reference(),)),
+    typing.ForwardRef: hints.reduce_reference,
     frozenset: lambda members: (frozenset, (in_order(members),)),
 }

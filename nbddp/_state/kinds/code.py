@@ -27,7 +27,11 @@ if TYPE_CHECKING:
     from nbddp._state.scan import Scan
 
 _NOTEBOOK = "__main__"
-_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
+_FUNCTION_FIELDS: tuple[str, ...] = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
+if sys.version_info >= (3, 12):
+    _FUNCTION_FIELDS += ("__type_params__",)
+#: What relative imports, warnings and new classes read from a function's globals.
+_OF_THE_MODULE = frozenset({"__name__", "__package__", "__path__", "__file__"})
 _MADE_WITH_THE_CLASS = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__slots__"})
 _class_sources: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
@@ -46,7 +50,8 @@ class _Functions(Handler):
             home = module.__name__
         else:
             home = None
-            own_globals = {name: obj.__globals__[name] for name in sorted(used.reads) if name in obj.__globals__}
+            wanted = sorted((used.reads | _OF_THE_MODULE).intersection(obj.__globals__))
+            own_globals = {name: obj.__globals__[name] for name in wanted}
         # Version 2 of marshal has no back-references, so equal code gives equal bytes.
         shell = (marshal.dumps(code, 2), home, obj.__closure__)
         state = (*self.state_of(obj)[:-1], items_of(own_globals))
@@ -126,7 +131,7 @@ class _Classes(Handler):
             and not isinstance(value, types.MemberDescriptorType)
             and not (name == "__annotations__" and not value)  # made by merely looking
         }
-        return obj.__qualname__, items_of(own)
+        return obj.__qualname__, items_of(own), _registered_with(obj)
 
     def create(self, shell: Any, record: Record, patch: Patch) -> Any:
         meta, name, bases, module, slots, generic_bases = shell
@@ -145,15 +150,24 @@ class _Classes(Handler):
         return cls
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
-        qualname, items = state
+        qualname, items, registered = state
         for name in set(self.state_of(obj)[1][0]).difference(items[0], ("__doc__",)):
             type.__delattr__(obj, name)
         for name, value in zip(*items, strict=True):
             type.__setattr__(obj, name, value)
         type.__setattr__(obj, "__qualname__", qualname)
+        for subclass in registered:
+            abc.ABCMeta.register(obj, subclass)
 
     def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
         return ((f".{name}", value) for name, value in vars(obj).items())
+
+
+def _registered_with(cls: type) -> tuple[type, ...]:
+    """The classes that `cls.register` has made its virtual subclasses."""
+    references = vars(abc)["_get_dump"](cls)[0] if "_abc_impl" in vars(cls) else ()
+    alive = (subclass for reference in references if (subclass := reference()) is not None)
+    return tuple(sorted(alive, key=lambda subclass: (str(subclass.__module__), subclass.__qualname__)))
 
 
 @contextlib.contextmanager

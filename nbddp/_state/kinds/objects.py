@@ -11,12 +11,13 @@ import gc
 import pickle
 import pkgutil
 import sys
-import typing
+import types
 import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbddp._protocol.records import Kind, Record, Trait
+from nbddp._state.kinds import hints
 from nbddp._state.kinds.base import (
     ATOMS,
     Handler,
@@ -62,10 +63,10 @@ def reduce(obj: Any) -> Any:
         base: Any = cls._member_type_
         value = () if base is object else (base.__getnewargs__(obj) if hasattr(base, "__getnewargs__") else ())
         return _new_member, (base, cls, *value), vars(obj)
-    if isinstance(obj, typing.TypeVar):  # pickled by name, which fails for the notebook's own
-        return _type_variable, (obj.__name__, obj.__constraints__, obj.__bound__, obj.__covariant__)
-    if cls is typing.NewType:
-        return cls, (obj.__name__, obj.__supertype__)
+    if hints.is_named(cls):
+        return hints.reduce(obj)
+    if cls is types.ModuleType:  # one that cannot be imported
+        return cls, (obj.__name__,), {name: value for name, value in vars(obj).items() if name != "__builtins__"}
     if cls is _CACHED_FUNCTION:
         return _cache, (obj.__wrapped__, *obj.cache_parameters().values())
     if cls is functools.cached_property:
@@ -87,11 +88,6 @@ def _has_own(obj: Any, name: str) -> bool:
 
 def _new_member(base: Any, cls: Any, *value: Any) -> Any:
     return base.__new__(cls, *value)
-
-
-def _type_variable(name: str, constraints: tuple[Any, ...], bound: Any, covariant: bool) -> Any:
-    make: Any = typing.TypeVar
-    return make(name, *constraints, bound=bound, covariant=covariant)
 
 
 def _cache(function: Any, maxsize: int | None, typed: bool) -> Any:
