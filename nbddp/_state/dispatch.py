@@ -11,7 +11,7 @@ from typing import Any
 from nbddp._protocol.records import Kind
 from nbddp._state.kinds import base, bulk, code, hints, objects
 from nbddp._state.kinds.base import Handler
-from nbddp._state.origins import is_importable
+from nbddp._state.origins import HEAP_TYPE, is_importable
 
 _HOMES = {
     Kind.ARRAY: ("arrays", "ARRAY"),
@@ -95,7 +95,7 @@ def _is_compiled_function(function: Any) -> bool:
 def goes_by_name(obj: Any) -> bool:
     """Whether the other side finds it by importing, so that it needs no record."""
     if isinstance(obj, type):
-        return is_importable(obj) or not obj.__flags__ & (1 << 9)  # a type written in C cannot be copied anyway
+        return is_importable(obj) or not obj.__flags__ & HEAP_TYPE  # a type written in C cannot be copied anyway
     if isinstance(obj, enum.Enum):
         return is_importable(type(obj))
     if type(obj) is types.FunctionType or "cython_function" in type(obj).__name__:

@@ -14,6 +14,7 @@ import types
 from pathlib import Path
 from typing import Any
 
+IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 _NBDDP = os.path.dirname(os.path.dirname(__file__))
 
 
@@ -67,8 +68,15 @@ class OwnModules:
         return [name for name in reversed(names) if name != "__main__" and not is_library(name)]
 
 
-class _Sentinels:
-    """The bare `object()`s among the globals of libraries, whose code compares them by identity."""
+def is_nameless(obj: Any) -> bool:
+    """Whether no copy would do, yet it does not say where it is found: a bare `object()`, or a hidden type in C."""
+    if issubclass(type(obj), type):
+        return not obj.__flags__ & HEAP_TYPE and not is_importable(obj)
+    return type(obj) is object
+
+
+class _Nameless:
+    """Finds nameless objects among the globals of libraries, whose code compares them by identity."""
 
     def __init__(self) -> None:
         self._homes: dict[int, tuple[str, str]] = {}
@@ -87,13 +95,14 @@ class _Sentinels:
         return home if home and getattr(sys.modules.get(home[0]), home[1], None) is obj else None
 
     def _search(self, module: str, variables: dict[str, Any]) -> None:
-        if isinstance(path := variables.get("__file__"), str) and variables.get("__name__") != "__main__":
-            for name in [name for name, value in list(variables.items()) if type(value) is object]:
-                if is_library_file(path):
-                    self._homes.setdefault(id(variables[name]), (module, name))
+        path = variables.get("__file__")
+        if isinstance(path, str) and variables.get("__name__") != "__main__" and is_library_file(path):
+            for name, value in list(variables.items()):
+                if is_nameless(value):
+                    self._homes.setdefault(id(value), (module, name))
 
 
-home_of_sentinel = _Sentinels().home_of
+home_of_nameless = _Nameless().home_of
 
 
 def name_of(obj: Any) -> str:

@@ -25,7 +25,7 @@ import cloudpickle
 from nbddp._state import seeding
 from nbddp._state.kinds import hints, objects
 from nbddp._state.kinds.base import in_order
-from nbddp._state.origins import home_of_sentinel
+from nbddp._state.origins import home_of_nameless, is_nameless
 
 Reducer = Callable[[Any], Any]
 
@@ -95,10 +95,10 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
             if type(obj).__name__ in _METHODS and obj.__self__ is own and hasattr(sys.modules[public], obj.__name__):
                 return _attribute, (public, obj.__name__)  # `from random import shuffle` draws from the global stream
     cls = type(obj)
-    if cls is object and (home := home_of_sentinel(obj)):
-        return _attribute, home
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])
+    if is_nameless(obj) and (home := home_of_nameless(obj)):
+        return _attribute, home
     if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or cls.__name__.endswith(("Type", "_TYPE")):
         for name, value in vars(sys.modules.get(cls.__module__, sys)).items():
             if value is obj and cls.__module__ != "__main__":

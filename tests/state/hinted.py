@@ -322,9 +322,9 @@ assert Node.__type_params__ == Node.__parameters__ == (Node[Node]().get(1),) and
     )
 if sys.version_info >= (3, 13):
     CASES["type_parameter_defaults"] = (
-        "class Box[T = Box, *Ts = *tuple[int], **P = [str]]: ...\nclass Bare[T]: ...",
+        "class Box[T = Box, **P = [str], *Ts = *tuple[int]]: ...\nclass Bare[T]: ...",
         """
-assert [p.__default__ for p in Box.__type_params__] == [Box, *tuple[int], [str]]
+assert [p.__default__ for p in Box.__type_params__] == [Box, [str], *tuple[int]]
 assert not Bare.__type_params__[0].has_default()
 """,
     )

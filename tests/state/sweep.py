@@ -147,8 +147,7 @@ def found_in(modules):
         seen[id(obj)] = obj
         yield path, obj
         if id(obj) in swept or issubclass(type(obj), type):
-            parts = dict(getattr(obj, "__dict__", {}))
-            parts.pop("__builtins__", None)
+            parts = {name: part for name, part in vars(obj).items() if name not in ("__builtins__", "__dict__")}
             hints = parts.get("__annotations__")
             parts.update({f"<hint {name}>": hint for name, hint in hints.items()} if type(hints) is dict else {})
         elif type(obj) is types.FunctionType:

@@ -33,14 +33,13 @@ def reduce(obj: Any) -> tuple[Any, ...]:
     cls = type(obj)
     if not isinstance(vars(cls).get("__name__"), types.MemberDescriptorType) or "__slots__" in vars(cls):
         # Written in Python, so it is no more than its attributes.
-        slots = {name: getattr(obj, name) for name in vars(copyreg)["_slotnames"](cls) if hasattr(obj, name)}
-        return object.__new__, (cls,), {**getattr(obj, "__dict__", {}), **slots}, None, None, _set_attributes
+        return object.__new__, (cls,), _attributes_of(obj), None, None, _set_attributes
     if cls.__name__ == "TypeAliasType":
         return _alias, (obj.__name__, obj.__module__, obj.__type_params__), _evaluated(obj, "value"), None, None, _defer
     if not _deferred_in(obj):
         options = {name: value for name in _OPTIONS if (value := _own(obj, name)) is not _ABSENT}
         shell = cls, obj.__name__, getattr(obj, "__constraints__", ()), tuple(options.items())
-        return _variable, shell, vars(obj)
+        return _variable, shell, _attributes_of(obj), None, None, _set_attributes
     parts = _evaluated(obj, "bound", "constraints", "default")
     text = _STARS[cls.__name__] + obj.__name__
     if cls is typing.TypeVar and parts.get("__bound__", ...) is not None:
@@ -60,6 +59,13 @@ def reduce_reference(reference: Any) -> tuple[Any, ...]:
 
 def _reference(text: str, options: tuple[tuple[str, Any], ...]) -> Any:
     return typing.ForwardRef(text, **dict(options))
+
+
+def _attributes_of(obj: Any) -> dict[str, Any]:
+    slots = {name: getattr(obj, name) for name in vars(copyreg)["_slotnames"](type(obj)) if hasattr(obj, name)}
+    if hasattr(obj, "__dict__") or not type(obj).__dictoffset__:
+        return {**getattr(obj, "__dict__", {}), **slots}
+    return dict(obj.__getstate__() or {})  # from Python 3.12, a type variable has attributes but no `__dict__`
 
 
 def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
@@ -87,7 +93,7 @@ def _variable(cls: Any, name: str, constraints: tuple[Any, ...], options: tuple[
 
 def _deferred_in(obj: Any) -> list[types.FunctionType]:
     parts = gc.get_referents(obj)
-    attributes = getattr(obj, "__dict__", {}).values()
+    attributes = _attributes_of(obj).values()
     return [part for part in parts if type(part) is types.FunctionType and part not in attributes]
 
 

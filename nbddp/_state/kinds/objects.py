@@ -30,7 +30,7 @@ from nbddp._state.kinds.base import (
     items_of,
     keyed,
 )
-from nbddp._state.origins import is_library
+from nbddp._state.origins import HEAP_TYPE, IMMUTABLE_TYPE, is_library
 
 if TYPE_CHECKING:
     from nbddp._state.patch import Patch
@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
 NEW: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.lru_cache(len))
-_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 #: A loader's persistent workers and a scaler's half-finished step stay in their process; the other side gets these.
 _OF_THE_PROCESS: dict[str, Callable[[Any], Any]] = {
     "_iterator": lambda workers: None,
@@ -115,8 +114,8 @@ def temporaries(root: Any) -> dict[int, Any]:
 def is_plain_python(cls: type) -> bool:
     """Whether an instance is no more than its attributes, with no state in C."""
     return all(
-        base.__flags__ & _HEAP_TYPE
-        and not base.__flags__ & _IMMUTABLE_TYPE
+        base.__flags__ & HEAP_TYPE
+        and not base.__flags__ & IMMUTABLE_TYPE
         and (base.__basicsize__ == base.__base__.__basicsize__ or "__dict__" in vars(base) or "__slots__" in vars(base))
         for base in cls.__mro__
         if base.__base__ is not None
