@@ -103,6 +103,6 @@ def goes_by_name(obj: Any) -> bool:
     if hints.goes_by_name(obj):
         return True
     # Cached functions, ufuncs and the like: callable objects that stand under their own name in a module.
-    own = getattr(obj, "__dict__", None) if callable(obj) else None
+    own = base.own_dict(obj) if callable(obj) else None
     qualname = own.get("__qualname__") if type(own) is dict else None
     return isinstance(qualname, str) and is_importable(obj, qualname)

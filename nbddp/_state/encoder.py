@@ -18,7 +18,7 @@ from nbddp._protocol.records import Key, Record
 from nbddp._state import blobs, dispatch, memory, values
 from nbddp._state.kinds import objects
 from nbddp._state.kinds.base import ATOMS, Parts, in_order
-from nbddp._state.origins import is_importable, name_of
+from nbddp._state.origins import imported_as, is_importable, name_of
 
 _NATIVE = ATOMS | {tuple}
 _CONTAINERS = (list, dict, set, bytearray)
@@ -83,7 +83,7 @@ class Encoder(pickle.Pickler):
             return True
         if cls not in self._reducers:
             self._reducers[cls] = values.reducer_for(cls)
-        if cls is types.ModuleType and not values.imported_as(obj):
+        if cls is types.ModuleType and not imported_as(obj):
             return False
         if self._reducers[cls] and not (callable(obj) and values.global_reference(obj)):
             return True

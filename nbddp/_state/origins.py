@@ -105,13 +105,19 @@ class _Nameless:
 home_of_nameless = _Nameless().home_of
 
 
+def imported_as(module: Any) -> str | None:
+    if sys.modules.get(module.__name__) is module:
+        return str(module.__name__)
+    return next((key for key, value in list(sys.modules.items()) if value is module), None)
+
+
 def name_of(obj: Any) -> str:
     return str(getattr(obj, "__qualname__", None) or obj.__name__)
 
 
-def is_importable(obj: Any, qualname: str | None = None) -> bool:
+def is_importable(obj: Any, qualname: str | None = None, module: object = None) -> bool:
     """Whether another process would find this very function or class by importing its module."""
-    module = getattr(obj, "__module__", None)
+    module = module or getattr(obj, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
     if found is None:
         return False

@@ -25,7 +25,7 @@ import cloudpickle
 from nbddp._state import seeding
 from nbddp._state.kinds import hints, objects
 from nbddp._state.kinds.base import in_order
-from nbddp._state.origins import home_of_nameless, is_nameless
+from nbddp._state.origins import home_of_nameless, imported_as, is_nameless
 
 Reducer = Callable[[Any], Any]
 
@@ -72,7 +72,7 @@ def reducer_for(cls: Any) -> Reducer | None:
             return reduce_dtype
         if issubclass(cls, numpy.generic | numpy.ufunc):
             return objects.reduce
-    if module in hints.HOMES:
+    if module in hints.HOMES or cls.__name__.startswith("pybind11_detail_function_record"):  # that stands for a module
         return objects.reduce
     if module.startswith("pandas._libs.tslibs") or (issubclass(cls, _IMMUTABLE) and not cls.__dictoffset__):
         return objects.reduce
@@ -108,12 +108,6 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
 
 def _attribute(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
-
-
-def imported_as(module: Any) -> str | None:
-    if sys.modules.get(module.__name__) is module:
-        return str(module.__name__)
-    return next((key for key, value in list(sys.modules.items()) if value is module), None)
 
 
 def _reduce_module(module: Any) -> tuple[Any, ...]:

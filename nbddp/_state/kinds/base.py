@@ -85,7 +85,7 @@ def indexed(members: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def keyed(mapping: Any) -> Iterator[tuple[str, Any]]:
-    for index, (key, value) in enumerate(mapping.items()):
+    for index, (key, value) in enumerate(dict.items(mapping)):  # a subclass may load its values on demand
         if type(key) not in ATOMS:
             yield f".keys()[{index}]", key
         if type(value) not in ATOMS:
@@ -93,11 +93,15 @@ def keyed(mapping: Any) -> Iterator[tuple[str, Any]]:
 
 
 def attributes(obj: Any) -> Iterator[tuple[str, Any]]:
+    return ((f".{name}", value) for name, value in (own_dict(obj) or {}).items())
+
+
+def own_dict(obj: Any) -> Any:
+    """Its `__dict__` or None, without asking a `__getattr__`, which may raise anything or load something."""
     try:
-        found = object.__getattribute__(obj, "__dict__")
+        return object.__getattribute__(obj, "__dict__")
     except AttributeError:
-        return
-    yield from ((f".{name}", value) for name, value in found.items())
+        return None
 
 
 class Container(Handler):

@@ -8,6 +8,7 @@ import copyreg
 import enum
 import functools
 import gc
+import importlib
 import pickle
 import pkgutil
 import sys
@@ -29,8 +30,9 @@ from nbddp._state.kinds.base import (
     indexed,
     items_of,
     keyed,
+    own_dict,
 )
-from nbddp._state.origins import HEAP_TYPE, IMMUTABLE_TYPE, is_library
+from nbddp._state.origins import HEAP_TYPE, IMMUTABLE_TYPE, imported_as, is_importable, is_library
 
 if TYPE_CHECKING:
     from nbddp._state.patch import Patch
@@ -64,7 +66,9 @@ def reduce(obj: Any) -> Any:
         return _new_member, (base, cls, *value), vars(obj)
     if hints.is_named(cls):
         return hints.reduce(obj)
-    if cls is types.ModuleType:  # one that cannot be imported
+    if cls is types.ModuleType:
+        if name := imported_as(obj):
+            return importlib.import_module, (name,)
         return cls, (obj.__name__,), {name: value for name, value in vars(obj).items() if name != "__builtins__"}
     if cls is _CACHED_FUNCTION:
         return _cache, (obj.__wrapped__, *obj.cache_parameters().values())
@@ -82,7 +86,7 @@ def reduce(obj: Any) -> Any:
 
 
 def _has_own(obj: Any, name: str) -> bool:
-    return name in getattr(obj, "__dict__", ()) and any(c.__name__ == _OWNERS[name] for c in type(obj).__mro__)
+    return name in (own_dict(obj) or ()) and any(c.__name__ == _OWNERS[name] for c in type(obj).__mro__)
 
 
 def _new_member(base: Any, cls: Any, *value: Any) -> Any:
@@ -131,7 +135,14 @@ class Objects(Handler):
     takes_objects = True
 
     def reduced(self, obj: Any) -> Any:
-        return reduce(obj)
+        """Always a tuple, even for an object that is pickled by its name."""
+        value = reduce(obj)
+        if not isinstance(value, str):
+            return value
+        module = vars(pickle)["whichmodule"](obj, value)
+        if module == "__main__" or not is_importable(obj, value, module):
+            raise TypeError(f"it is pickled by the name {value!r}, which only this process knows")
+        return pkgutil.resolve_name, (f"{module}:{value}",)
 
     def traits(self, obj: Any) -> int:
         cls = type(obj)
@@ -149,17 +160,11 @@ class Objects(Handler):
         return self._take_apart(obj)[1]
 
     def _take_apart(self, obj: Any) -> tuple[Any, State, dict[int, Any]]:
-        value = self.reduced(obj)
-        if isinstance(value, str):
-            module = vars(pickle)["whichmodule"](obj, value)
-            if module == "__main__":
-                raise TypeError(f"it is pickled by the name {value!r}, which only this process knows")
-            value = pkgutil.resolve_name, (f"{module}:{value}",)
-        value = [*value, None, None, None, None][:6]
+        value = [*self.reduced(obj), None, None, None, None][:6]
         value[3:5] = (None if items is None else tuple(items) for items in value[3:5])
         made = temporaries(value)
         make, args, state, members, pairs, setter = value
-        if type(state) is dict or (state is not None and state is getattr(obj, "__dict__", None) and state is not obj):
+        if type(state) is dict or (state is not None and state is own_dict(obj) and state is not obj):
             return (make, args), State(items_of(state), None, members, pairs, setter), made
         return (make, args), State(None, state, members, pairs, setter), made
 
@@ -174,7 +179,7 @@ class Objects(Handler):
                 obj.clear()
             kept = new.attributes[0] if new.attributes else ()
             for name in set(old.attributes[0] if old.attributes else ()).difference(kept):
-                getattr(obj, "__dict__", {}).pop(name, None)
+                (own_dict(obj) or {}).pop(name, None)
         if new.members:
             obj.extend(new.members) if hasattr(obj, "extend") else [obj.append(member) for member in new.members]
         for key, value in new.pairs or ():
