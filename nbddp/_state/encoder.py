@@ -87,7 +87,8 @@ class Encoder(pickle.Pickler):
             return False
         if self._reducers[cls] and not (callable(obj) and values.global_reference(obj)):
             return True
-        if dispatch.goes_by_name(obj) or values.global_reference(obj):
+        # No name leads to a temporary, and looking may give it a `__dict__` that would be new at every scan.
+        if id(obj) not in self._in_line and (dispatch.goes_by_name(obj) or values.global_reference(obj)):
             self._by_name[id(obj)] = obj
             self.homes.add(str(getattr(obj, "__module__", "")))
             return True

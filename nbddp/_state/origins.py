@@ -106,8 +106,8 @@ home_of_nameless = _Nameless().home_of
 
 
 def imported_as(module: Any) -> str | None:
-    if sys.modules.get(module.__name__) is module:
-        return str(module.__name__)
+    if sys.modules.get(name := str(module.__name__)) is module:
+        return name
     return next((key for key, value in list(sys.modules.items()) if value is module), None)
 
 

@@ -72,8 +72,8 @@ def reducer_for(cls: Any) -> Reducer | None:
             return reduce_dtype
         if issubclass(cls, numpy.generic | numpy.ufunc):
             return objects.reduce
-    if module in hints.HOMES or cls.__name__.startswith("pybind11_detail_function_record"):  # that stands for a module
-        return objects.reduce
+    if module in hints.HOMES or cls.__name__.startswith("pybind11_detail_function_record"):
+        return objects.reduce  # a function record arrives as its module, which must not get its key
     if module.startswith("pandas._libs.tslibs") or (issubclass(cls, _IMMUTABLE) and not cls.__dictoffset__):
         return objects.reduce
     return (
@@ -98,7 +98,7 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])
     if is_nameless(obj) and (home := home_of_nameless(obj)):
-        return _attribute, home
+        return _sentinel if cls is object else _attribute, home
     if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or cls.__name__.endswith(("Type", "_TYPE")):
         for name, value in vars(sys.modules.get(cls.__module__, sys)).items():
             if value is obj and cls.__module__ != "__main__":
@@ -108,6 +108,13 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
 
 def _attribute(module: str, name: str) -> Any:
     return getattr(importlib.import_module(module), name)
+
+
+def _sentinel(module: str, name: str) -> object:
+    variables = vars(importlib.import_module(module))
+    if type(variables.get(name)) is not object:  # the other side put it there after importing
+        variables[name] = object()
+    return variables[name]
 
 
 def _reduce_module(module: Any) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Sends real objects through cloudpickle and through nbddp, and prints, as JSON, where nbddp does worse.
 
-    python sweep.py [--each N] PACKAGE ...
+    cd tests && python -m state.sweep [--each N] PACKAGE ...
 
 It is a script because copying whatever a library holds leaves marks on the process, such as classes in registries.
 """
@@ -18,6 +18,7 @@ import types
 import warnings
 
 import cloudpickle
+from state.specimens import made_with
 
 from nbddp._state import blobs
 from nbddp._state.origins import is_importable
@@ -27,6 +28,7 @@ from nbddp._state.table import Namespace, Table
 
 #: Importing these opens a browser, prints, starts a program, or needs a screen.
 NOT_IMPORTED = {"antigravity", "this", "idlelib", "turtle", "turtledemo", "tkinter", "__main__", "test", "lib2to3"}
+NOT_IMPORTED |= {"distutils"}  # setuptools stands in for it
 #: A larger pickle is a library's whole registry, whose members are swept one by one anyway.
 LARGEST = 50_000
 
@@ -107,13 +109,12 @@ def fault(obj, model):
             return f"arrives as a {type_name(copy)}"
         if type(copy).__name__ not in (type(model).__name__, type(obj).__name__):
             return f"arrives as a {type_name(copy)}"
-        if equal(model, obj) and not equal(copy, obj):
-            return "is not equal"
         if changed := sender.changed(["value"]) or receiver.changed(["value"]):
             return f"seems to have changed: {changed[0]}"
         if copy is obj:
             break
-    return None
+    # Last, because comparing may fill caches.
+    return "is not equal" if equal(model, obj) and not equal(copy, obj) else None
 
 
 def is_plain_value(obj):
@@ -125,14 +126,18 @@ def modules_of(packages):
     """Imports the packages, and gives their modules. "stdlib" stands for the whole standard library."""
     names = [name for package in packages for name in (stdlib() if package == "stdlib" else [package])]
     for name in names:
-        with contextlib.suppress(ImportError if name in sys.stdlib_module_names else ()):  # not on this platform
+        try:
             importlib.import_module(name)
+        except ImportError:
+            if name in packages:  # otherwise a standard module of another platform
+                raise
     roots = {name.partition(".")[0] for name in names}
     return [(name, module) for name, module in sorted(sys.modules.items()) if name.partition(".")[0] in roots]
 
 
 def stdlib():
-    return sorted(name for name in sys.stdlib_module_names - NOT_IMPORTED if not name.startswith("_"))
+    names = sorted(name for name in sys.stdlib_module_names - NOT_IMPORTED if not name.startswith("_"))
+    return [*names, "urllib.parse"]
 
 
 def found_in(modules):
@@ -170,11 +175,17 @@ def sort_of(obj):
 
 def sweep(packages, each):
     counts, faults, tried = collections.Counter(), {}, collections.Counter()
-    for path, obj in list(found_in(modules_of(packages))):
+    modules = modules_of(packages)
+    chosen = list(made_with(packages))
+    for name, module in modules:
+        if name in ("typing", "typing_extensions", "numpy.typing"):
+            chosen += ((f"{name}.{public}", getattr(module, public)) for public in module.__all__)
+    for path, obj in list(found_in(modules)):
         counts["found"] += 1
         tried[sort := sort_of(obj)] += 1
-        if tried[sort] > each and not (path.count(".") == 1 and path.startswith("typing")):
-            continue
+        if tried[sort] <= each:
+            chosen.append((path, obj))
+    for path, obj in chosen:
         try:
             model = through_cloudpickle(obj)
         except Exception:

@@ -19,6 +19,8 @@ HOMES = ("typing", "typing_extensions")
 _STARS = {"TypeVar": "", "TypeVarTuple": "*", "ParamSpec": "**"}
 _NAMED = {*_STARS, "NewType", "TypeAliasType", "Sentinel", "sentinel"}
 _OPTIONS = ("bound", "default", "covariant", "contravariant", "infer_variance")
+_ABSENT = object()
+_COPY = "<a copied type hint>"
 
 
 def is_named(cls: type) -> bool:
@@ -73,9 +75,6 @@ def _set_attributes(obj: Any, attributes: dict[str, Any]) -> None:
         object.__setattr__(obj, name, value)
 
 
-_ABSENT = object()
-
-
 def _own(variable: Any, option: str) -> Any:
     """typing_extensions keeps the options that this Python's constructor lacks among the attributes."""
     name = f"__{option}__"
@@ -111,9 +110,6 @@ def _defer(obj: Any, parts: dict[str, Any]) -> None:
             function.__globals__.update(parts)
 
 
-_COPY = "<a copied type hint>"
-
-
 def _parameter(text: str) -> Any:
     scope: dict[str, Any] = {}
     exec(compile(f"def generic[{text}](): pass", _COPY, "exec"), scope)
@@ -122,8 +118,9 @@ def _parameter(text: str) -> Any:
 
 def _alias(name: str, module: str, parameters: tuple[Any, ...]) -> Any:
     """The constructor cannot defer, and the statement makes parameters of its own. Its last instruction does both."""
-    make = next(op for op in dis.get_instructions("type X = 0") if op.argrepr == "INTRINSIC_TYPEALIAS")
-    code = (lambda parts: +parts).__code__
+    statement = compile("type X = 0", _COPY, "exec")
+    make = next(op for op in dis.get_instructions(statement) if op.argrepr == "INTRINSIC_TYPEALIAS")
+    code = (lambda parts: +parts).__code__  # `+` is the same instruction with another argument
     instructions = bytearray(code.co_code)
     instructions[next(op.offset for op in dis.get_instructions(code) if op.opcode == make.opcode) + 1] = make.arg or 0
     value = eval(compile("lambda: __value__", _COPY, "eval"), {"__name__": module})

@@ -77,7 +77,7 @@ def reduce(obj: Any) -> Any:
     if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
         return cls, (), None, None, iter(list(obj.items()))
     if cls is weakref.WeakSet or (isinstance(obj, set) and cls.__reduce__ is set.__reduce__):
-        return cls, (in_order(obj),), None if cls is weakref.WeakSet else vars(obj) or None
+        return cls, (in_order(obj),), None if cls is weakref.WeakSet else obj.__reduce__()[2]
     if local := {name: make for name, make in _OF_THE_PROCESS.items() if _has_own(obj, name)}:
         original, obj = obj, cls.__new__(cls)
         vars(obj).update(vars(original), **{name: make(vars(original)[name]) for name, make in local.items()})
