@@ -6,7 +6,9 @@ helpers, and a value that one rank cannot send, end in the same error on every r
 
 from __future__ import annotations
 
+import functools
 import io
+import math
 import pickle
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -24,7 +26,8 @@ from nbddp._training import nested, world
 T = TypeVar("T")
 
 _SLOT = 6 * 1024  # metrics and a generator's state fit, and need no second round
-_HEADER = struct.Struct("<q?24s")  # the payload's length, whether it is a complaint, the caller
+_HEADER = struct.Struct("<qq?24s")  # the payload's length, its GPU part's, whether it is a complaint, the caller
+_ALIGNMENT = 16  # of the widest dtype
 
 _refusal = ""
 
@@ -36,36 +39,37 @@ def exchange(caller: str, value: T) -> list[T]:
         return [value]
     if _refusal:
         raise NbddpError(f"{caller} needs every rank, but {_refusal}")
-    try:
-        payload, failed = _dumps(value), False
-    except Exception as error:  # a __reduce__ may raise anything
-        payload, failed = f"{type(error).__name__}: {error}".encode(errors="replace"), True
-
     group, room = world.cpu_group(), _SLOT - _HEADER.size
-    opening = _HEADER.pack(len(payload), failed, caller.encode()) + (payload if len(payload) <= room else b"")
+    try:
+        payload, cargo, failed = *_dumps(value), False
+    except Exception as error:  # a __reduce__ may raise anything
+        payload, cargo, failed = f"{type(error).__name__}: {error}".encode(errors="replace"), _Cargo(), True
+
+    opening = _HEADER.pack(len(payload), cargo.size, failed, caller.encode()) + payload * (len(payload) <= room)
     slots = torch.empty(size, _SLOT, dtype=torch.uint8, device="cpu")
     dist.all_gather(list(slots), _as_tensor(opening.ljust(_SLOT)), group=group)
     rows = slots.numpy()
     headers = [_HEADER.unpack_from(row.data) for row in rows]
-    callers = [name.rstrip(b"\0").decode(errors="replace") for _, _, name in headers]
+    callers = [name.rstrip(b"\0").decode(errors="replace") for *_, name in headers]
     if len(set(callers)) > 1:
         raise NbddpError(f"The ranks are in different helpers ({by_rank(callers)}). All must call them in one order.")
 
     payloads = []
-    for rank, (length, _, _) in enumerate(headers):
+    for rank, (length, *_) in enumerate(headers):
         if length <= room:
             payloads.append(rows[rank, _HEADER.size : _HEADER.size + length].data)
         else:
             whole = _as_tensor(payload) if rank == me else torch.empty(length, dtype=torch.uint8, device="cpu")
             dist.broadcast(whole, rank, group=group)
             payloads.append(whole.numpy().data)
-    for rank, (_, failed, _) in enumerate(headers):
+    for rank, (_, _, failed, _) in enumerate(headers):
         if failed:
             raise TypeError(
                 f"{caller} cannot send rank {rank}'s value ({bytes(payloads[rank]).decode()}). "
                 "Pass tensors, arrays and other values that can be pickled."
             )
-    return [value if rank == me else pickle.loads(sent) for rank, sent in enumerate(payloads)]
+    on_gpu = cargo.exchange([header[1] for header in headers])
+    return [value if rank == me else _loads(sent, on_gpu[rank]) for rank, sent in enumerate(payloads)]
 
 
 def agreed(caller: str, check: Callable[[], T]) -> list[T]:
@@ -116,6 +120,44 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
+class _Cargo:
+    """A value's GPU tensors. They go from GPU to GPU in one NCCL call, which the host does not wait for."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._tensors: list[tuple[int, torch.Tensor]] = []
+
+    def take(self, obj: Any) -> tuple[Any, ...] | None:
+        """How to pickle a tensor that goes this way."""
+        if type(obj) not in (torch.Tensor, torch.nn.Parameter) or not obj.is_cuda or not obj.numel():
+            return None
+        if obj.layout != torch.strided or obj.is_quantized or obj.is_nested or "nccl" not in dist.get_backend():
+            return None
+        start = self.size
+        self._tensors.append((start, obj))
+        self.size += obj.nbytes + -obj.nbytes % _ALIGNMENT
+        return _unloaded, (start, obj.dtype, tuple(obj.shape), obj.requires_grad and torch.is_grad_enabled())
+
+    def exchange(self, sizes: list[int]) -> Sequence[torch.Tensor | None]:
+        """Each rank's, as bytes."""
+        if not any(sizes):
+            return [None] * len(sizes)
+        rows = list(torch.empty(len(sizes), max(sizes), dtype=torch.uint8, device=world.device()))
+        own = torch.empty_like(rows[0])
+        for start, tensor in self._tensors:
+            _within(own, start, tensor.dtype, tensor.shape).copy_(tensor.detach())
+        dist.all_gather(rows, own)
+        return rows
+
+
+def _within(data: torch.Tensor, start: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    return data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
+
+
+def _unloaded(cargo: torch.Tensor, start: int, dtype: torch.dtype, shape: Any, in_graph: bool) -> torch.Tensor:
+    return _within(cargo, start, dtype, shape).clone().requires_grad_(in_graph)
+
+
 def _reduce_tensor(tensor: Any) -> Any:
     """torch's own pickling sends a view's whole storage, refuses a graph, and lands on the sender's GPU."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_quantized or tensor.is_nested:
@@ -137,20 +179,43 @@ def _landed(data: Any, dtype: torch.dtype | None, shape: Any, on_device: bool, i
 
 
 class _ByName(pickle.Pickler):
+    cargo: _Cargo
+
     def reducer_override(self, obj: Any) -> Any:
-        return _reduce_tensor(obj)
+        return self.cargo.take(obj) or _reduce_tensor(obj)
 
 
 class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
+    cargo: _Cargo
+
     def reducer_override(self, obj: Any) -> Any:
-        reduced = _reduce_tensor(obj)
+        reduced = self.cargo.take(obj) or _reduce_tensor(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def _dumps(value: Any) -> bytes:
+def _dumps(value: Any) -> tuple[bytes, _Cargo]:
+    def dump(cls: Any) -> tuple[bytes, _Cargo]:
+        pickler = cls(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        pickler.cargo = _Cargo()
+        pickler.dump(value)
+        return stream.getvalue(), pickler.cargo
+
     # By name wherever that works, so that an instance arrives as one of the receiver's own class.
     try:
-        _ByName(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+        return dump(_ByName)
     except (pickle.PicklingError, AttributeError):
-        _ByValue(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-    return stream.getvalue()
+        return dump(_ByValue)
+
+
+class _Unpacking(pickle.Unpickler):
+    cargo: Any
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return functools.partial(found, self.cargo) if found is _unloaded else found
+
+
+def _loads(data: memoryview, cargo: torch.Tensor | None) -> Any:
+    unpickler = _Unpacking(io.BytesIO(data))
+    unpickler.cargo = cargo
+    return unpickler.load()
