@@ -95,9 +95,10 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
             modules.require_whole(model)
         if given.get("sync_batchnorm") and any("BatchNorm" in getattr(m, "original_name", "") for m in model.modules()):
             raise ValueError("sync_batchnorm cannot reach layers inside TorchScript. Prepare the unscripted model.")
-        device = world.device()
-        if any(tensor.device != device for _, tensor in modules.named_tensors(model)):
-            model.to(device)  # here, so that running out of memory on one rank is an error on all
+        if world.in_plain_cell():
+            world.follow(model)
+        elif {tensor.device for _, tensor in modules.named_tensors(model)} - {world.device()}:
+            model.to(world.device())  # here, so that running out of memory on one rank is an error on all
         reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and wrapper._nbddp_fits()
         unchanged = reusable and given.items() <= options_of(wrapper).items()
         return _Facts("a model", layout=modules.layout(model), reusable=unchanged)

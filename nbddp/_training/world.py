@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,10 @@ if TYPE_CHECKING:
 _PATIENCE = timedelta(days=365)
 
 _alone = 0
+#: In an exported script's plain cell: says whether the plain cells have put anything on a GPU.
+_exported_plain: Callable[[], bool] | None = None
+#: The model that was last prepared in a plain cell, if it is still there.
+_prepared_here: Callable[[], Any] = lambda: None  # noqa: E731
 _cpu_groups: tuple[ProcessGroup, ProcessGroup] | None = None  # a default group, and the gloo group made beside it
 
 
@@ -55,18 +60,48 @@ def local_world_size() -> int:
 
 
 def device() -> torch.device:
-    """This rank's device. In a plain cell it is the CPU, unless the notebook itself has started CUDA."""
+    """This rank's device. In a plain cell it is that of the model last prepared there.
+
+    Before any, it is the CPU, unless the notebook itself keeps something on a GPU.
+    """
     import torch
 
     if _host.current.device is not None:
         return torch.device(_host.current.device)
-    if not (torch.cuda.is_initialized() if _in_kernel() else torch.cuda.is_available()):
+    if in_plain_cell():
+        model = _prepared_here()
+        if model is not None and (first := next(model.parameters(), None)) is not None:
+            return torch.device(first.device)
+        if not (_exported_plain() if _exported_plain else torch.cuda.memory_allocated()):
+            return torch.device("cpu")
+        return torch.device("cuda", torch.cuda.current_device())
+    if not torch.cuda.is_available():
         return torch.device("cpu")
     chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    if chosen == 0 and not _in_kernel():  # any other GPU is the script's own choice
+    if chosen == 0:  # any other GPU is the script's own choice
         dist = _initialised()
         chosen = int(os.environ.get("LOCAL_RANK", dist.get_rank() if dist else 0)) % torch.cuda.device_count()
     return torch.device("cuda", chosen)
+
+
+def in_plain_cell() -> bool:
+    return _exported_plain is not None or _in_kernel()
+
+
+def follow(model: Any) -> None:
+    """In a plain cell a model stays where the notebook has it, and batches go there."""
+    global _prepared_here
+    _prepared_here = weakref.ref(model)
+
+
+@contextmanager
+def exported_plain_cell(uses_gpu: Callable[[], bool]) -> Iterator[None]:
+    global _exported_plain
+    _exported_plain = uses_gpu
+    try:
+        yield
+    finally:
+        _exported_plain = None
 
 
 @contextmanager

@@ -27,7 +27,7 @@ from nbddp._export.runtime.provided import Provided
 from nbddp._export.runtime.seeds import Seeds
 from nbddp._export.runtime.view import View
 from nbddp._state.kinds import wrappers
-from nbddp._training import guards, metrics
+from nbddp._training import guards, metrics, world
 
 
 class Cells:
@@ -132,7 +132,7 @@ class Cells:
     def _plain_cell(self, everywhere: bool, in_turn: bool) -> Iterator[None]:
         group = self._group
         if self._after_last:
-            with group.hidden():
+            with group.hidden(), self._placing():
                 yield
             return
         # Rank 0 goes before other nodes' first ranks, in case the nodes share their files.
@@ -142,7 +142,7 @@ class Cells:
             for _ in range(turn):
                 group.barrier()
             self._in_shared_cell = everywhere
-            with group.hidden(), process.silenced(group.rank != 0):
+            with group.hidden(), self._placing(), process.silenced(group.rank != 0):
                 yield
             self._in_shared_cell = False
             for _ in range(turns - turn):
@@ -156,6 +156,11 @@ class Cells:
         if everywhere:
             self._held |= set.intersection(*by_rank)
         self._stale |= not everywhere
+
+    def _placing(self) -> contextlib.AbstractContextManager[None]:
+        """This process holds the `%%ddp` cells' GPU memory too, which a notebook would not."""
+        before = torch.cuda.memory_allocated()
+        return world.exported_plain_cell(lambda: self._view.has_residents or torch.cuda.memory_allocated() > before)
 
     def _bring(self, names: list[str], up_to_date: bool) -> None:
         if self._after_last:

@@ -35,6 +35,10 @@ class View:
         self._unwrapped: list[tuple[Any, Any, Any, Any]] = []  # a holder, its key, the wrapper and the module
         self._sharded: list[tuple[torch.nn.Module, type, list[tuple[dict[int, Any], dict[int, Any]]]]] = []
 
+    @property
+    def has_residents(self) -> bool:
+        return len(self._resident) > 0
+
     def open(self, names: Iterable[str]) -> None:
         """Every rank must pass the same names, since putting a sharded tensor together is a collective."""
         wrappers = [name for name, value in self._namespace.items() if shapes.wrapped(value) is not None]
