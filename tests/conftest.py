@@ -41,26 +41,38 @@ def open_notebook(tmp_path):
 
 @pytest.fixture(scope="session")
 def kernels():
-    kept = []
+    kept = {}
     yield kept
-    assert [process for notebook in kept for process in notebook.close()] == []
+    assert [process for notebook in kept.values() for process in notebook.close()] == []
 
 
 @pytest.fixture
-def nb(kernels, tmp_path, request):
-    """A notebook with the usual imports and nothing else, and two new CPU ranks."""
-    if not kernels:
-        kernels.append(Notebook(tmp_path))
-        kernels[0].run("%load_ext nbddp")
-    notebook = kernels[0]
-    notebook.cwd, failures = tmp_path, request.session.testsfailed
-    try:
-        notebook.run(WIPE.format(folder=str(tmp_path)))
-        notebook.run("%ddp restart --devices cpu -n 2 --backend gloo")
-        notebook.run(IMPORTS)
-    except BaseException:
-        kernels.pop().close()
-        raise
-    yield notebook
-    if request.session.testsfailed > failures:
-        kernels.pop().close()
+def wiped(kernels, tmp_path, request):
+    """Gives the kernel of some kind, with the usual imports and nothing else, and new ranks."""
+    failures, used = request.session.testsfailed, []
+
+    def open_(kind, pool, env=None):
+        if kind not in kernels:
+            kernels[kind] = Notebook(tmp_path, env)
+            kernels[kind].run("%load_ext nbddp")
+        notebook = kernels[kind]
+        notebook.cwd = tmp_path
+        try:
+            notebook.run(WIPE.format(folder=str(tmp_path)))
+            notebook.run(f"%ddp restart {pool}")
+            notebook.run(IMPORTS)
+        except BaseException:
+            kernels.pop(kind).close()
+            raise
+        used.append(kind)
+        return notebook
+
+    yield open_
+    for kind in used if request.session.testsfailed > failures else ():
+        kernels.pop(kind).close()
+
+
+@pytest.fixture
+def nb(wiped):
+    """A notebook with two new CPU ranks."""
+    return wiped("cpu", "--devices cpu -n 2 --backend gloo")

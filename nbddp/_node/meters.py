@@ -12,6 +12,8 @@ import psutil
 from nbddp._protocol.messages import Status
 
 _EVERY = 0.5
+#: An idle rank's own threads stay well below this share of a core, and this many bytes between two looks.
+_IDLE_CPU, _IDLE_BYTES = 0.15, 4096
 
 
 class Meter:
@@ -20,6 +22,28 @@ class Meter:
         self._process: psutil.Process | None = None
         self._figures: dict[str, float] = {}
         self._taken = 0.0
+        self._usage: tuple[float, float, int] | None = None
+
+    def begin(self) -> None:
+        self._usage = None
+
+    def is_working(self) -> bool | None:
+        """Whether it or its children have computed, read or written since the last call. None at a cell's first."""
+        seconds, moved, runnable = 0.0, 0, False
+        with contextlib.suppress(psutil.Error):
+            rank = psutil.Process(self._pid)
+            for process in (rank, *rank.children(recursive=True)):
+                with contextlib.suppress(psutil.Error, AttributeError):  # not every system counts I/O
+                    # One that waits for a core or for a disk adds to neither count meanwhile.
+                    runnable |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+                    seconds += sum(process.cpu_times()[:4])
+                    counts: Any = process.io_counters()
+                    moved += counts.read_chars + counts.write_chars + counts.read_bytes
+        now = time.monotonic()
+        before, self._usage = self._usage, (now, seconds, moved)
+        if before is None:
+            return None
+        return runnable or seconds - before[1] > (now - before[0]) * _IDLE_CPU or moved - before[2] > _IDLE_BYTES
 
     def fill(self, status: Status) -> None:
         if time.monotonic() - self._taken >= _EVERY:

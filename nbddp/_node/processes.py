@@ -54,9 +54,15 @@ def send(pid: int, signum: int, *, process: bool = True, group: bool = False) ->
                 kill(pid, signum)
 
 
-def interrupt_children(pid: int) -> None:
+def children_of(pid: int) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
-        for child in psutil.Process(pid).children(recursive=True):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def interrupt(children: Sequence[psutil.Process]) -> None:
+    for child in children:
+        with contextlib.suppress(psutil.Error):  # psutil checks that the pid is still that process's
             child.send_signal(signal.SIGINT)
 
 

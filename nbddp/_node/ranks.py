@@ -9,6 +9,8 @@ import signal
 import socket
 from collections.abc import Callable
 
+import psutil
+
 from nbddp._node import processes
 from nbddp._node.meters import Meter
 from nbddp._node.streams import Kind, Log, RankOutput
@@ -40,6 +42,7 @@ class Rank:
         #: Never written to. When it closes, the operating system kills the rank's group.
         self._lifeline = lifeline[1]
         self._stack = b""
+        self._children: list[psutil.Process] = []
         #: What the rank is started with, in the order that it expects.
         self.ends = [File(theirs.detach()), out[1], err[1], self._faults[1], lifeline[0]]
         self._faults = self._faults[:1]
@@ -70,12 +73,14 @@ class Rank:
             return
         if how == "kill":
             self.kill()
-        elif how == "interrupt":
-            processes.send(self.pid, signal.SIGINT)
         else:
             self._read_faults()
             processes.send(self.pid, INSIST)
-            processes.interrupt_children(self.pid)
+            processes.interrupt(self._children)
+
+    def note_children(self) -> None:
+        """When it is first interrupted. What it starts after that is its clean-up, and is left to finish."""
+        self._children = processes.children_of(self.pid) if self.pid else []
 
     def kill(self) -> None:
         if self.pid:
@@ -88,8 +93,10 @@ class Rank:
     def begin(self, shared_by: int) -> None:
         self.catch_up()
         self._read_faults()
-        self._stack = b""
+        self._stack, self._children = b"", []
         self.output.begin(shared_by)
+        if self.meter:
+            self.meter.begin()
 
     def obituary(self) -> m.Exited:
         self._read_faults()

@@ -41,6 +41,8 @@ def main(fd: str, kernel_pid: str) -> None:
 
 def serve(channel: Channel, parent: int | None = None) -> None:
     """Run until the channel closes, or `parent` ends: a child that the kernel forked in C may hold the channel open."""
+    # VS Code's stop button signals every descendant of the kernel. The fork server and new ranks inherit this.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
     sizes.allow_many_files()
     with tempfile.TemporaryDirectory(prefix="nbddp-", ignore_cleanup_errors=True) as folder:
         try:
@@ -76,7 +78,7 @@ class Supervisor:
         self._selector.register(self._bell, selectors.EVENT_READ)
         signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: self._tasks.put(self._reap))
-        for signum in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        for signum in (signal.SIGTERM, signal.SIGHUP):
             signal.signal(signum, lambda *_: setattr(self, "_running", False))
         while self._running and (self._parent is None or os.getppid() == self._parent):
             calm = _STATUS_EVERY if self._busy or self._statuses else 1
@@ -105,6 +107,8 @@ class Supervisor:
                 body, attached = m.decode(message.body), [self._segments[number] for number in message.segments]
                 self._joining = set(message.ranks) if isinstance(body, m.Join) else self._joining
                 for rank in self._among(message.ranks):
+                    if isinstance(body, m.Release) and body.action == "interrupt":
+                        rank.note_children()
                     rank.link.send(body, attached)
             case m.Begin():
                 self._cell, self._busy = message.cell, set(message.ranks) & set(self._ranks)
@@ -113,6 +117,10 @@ class Supervisor:
             case m.Signal():
                 for rank in self._among(message.ranks):
                     rank.signal(message.how)
+            case m.Gauge():
+                found = {r.number: r.meter.is_working() for r in self._among(sorted(self._busy)) if r.meter}
+                working, idle = ([number for number in found if found[number] is so] for so in (True, False))
+                self._kernel.send(m.Gauged(message.cell, working, idle))
             case m.Segment():
                 self._segments[message.id] = files[0]
                 if not isinstance(self._kernel.channel, LocalChannel):

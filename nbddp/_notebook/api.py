@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,17 +16,19 @@ from nbddp._state.table import Namespace
 
 T = TypeVar("T")
 current: Session | None = None
+_making = threading.Lock()
 
 
 def session() -> Session:
     global current
     if _host.current.device is not None:
         raise NbddpError("This code is on a rank already. Call it from a plain cell; here, nbddp.gather lists values.")
-    if current is None and "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
-        shell.extension_manager.load_extension("nbddp")
-    if current is None:
-        current = Session(Namespace(vars(sys.modules["__main__"])), Settings())
-    return current
+    with _making:
+        if current is None and "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+            shell.extension_manager.load_extension("nbddp")
+        if current is None:
+            current = Session(Namespace(vars(sys.modules["__main__"])), Settings())
+        return current
 
 
 def launch(

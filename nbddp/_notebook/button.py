@@ -5,8 +5,12 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
+
+#: Presses within this many seconds of one that counted are part of it, as the second half of a double-click is.
+_ONE_PRESS = 1.5
 
 
 class StopButton:
@@ -15,6 +19,7 @@ class StopButton:
         self._wake = wake
         self._armed = False
         self._depth = 0
+        self._counted: float | None = None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -31,7 +36,7 @@ class StopButton:
             self._depth -= 1
             self._armed = armed
             if outermost:
-                self.presses = 0
+                self.presses, self._counted = 0, None
                 signal.signal(signal.SIGINT, before or signal.default_int_handler)
 
     @contextlib.contextmanager
@@ -53,6 +58,9 @@ class StopButton:
             raise KeyboardInterrupt
 
     def _press(self, signum: int, frame: Any) -> None:
+        if self._counted is not None and time.monotonic() - self._counted < _ONE_PRESS:
+            return
+        self._counted = time.monotonic()
         if self._armed:
             self._armed = False
             raise KeyboardInterrupt

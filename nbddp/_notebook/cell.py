@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from nbddp._errors import NbddpError
-from nbddp._notebook import results
+from nbddp._notebook import results, trust
 from nbddp._notebook.board import Board, Row, name_ranks
+from nbddp._notebook.diagnosis import Mismatch, mismatch_in
 from nbddp._notebook.loop import Loop
 from nbddp._notebook.machine import Machine
 from nbddp._notebook.outbound import Delivery, Inputs
 from nbddp._notebook.views import failures
 from nbddp._notebook.views.dashboard import Dashboard
 from nbddp._notebook.views.output import OutputView
+from nbddp._notebook.views.stopping import Stopping
 from nbddp._protocol import messages as m
 from nbddp._protocol.records import ABSENT, Key
 from nbddp._state.names import Names
@@ -41,6 +43,8 @@ class Plan:
     no_return: bool = False
     #: Leave the notebook and the ranks as they were.
     discard: bool = False
+    #: For a post-mortem: what the failed cell reached, which its rank must keep as it was at the failure.
+    frozen: Collection[Key] = ()
 
 
 @dataclass
@@ -97,19 +101,23 @@ class Cell:
         self._sent: list[Delivery] = []
         #: The ranks that raised an exception of their own, and keep its frames.
         self.failed: set[int] = set()
+        #: All that it read or changed.
+        self.reached: set[Key] = set()
+        self._mismatch: Mismatch | None = None
 
     def run(self) -> Outcome:
         """Raises if the cell did not end well, but only once its results are safe."""
         session, plan, pool, board = self._session, self._plan, self._pool, self._screen.board
         assert pool.layout is not None
         board.rows = {r: Row(r, pool.node_of(r).name, pool.layout.device_of(r), "receiving") for r in plan.ranks}
-        self._sent = session.outbound.deliveries(self._inputs, plan.ranks)
+        self._sent = session.outbound.deliveries(self._inputs, plan.ranks, whole=plan.order.mode != "debug")
         pool.nodes.button.check()
         machine = Machine(next(session.cell_numbers), plan.ranks, self._left_out)
         machine.diagnosing, machine.one_machine = session.settings.diagnose, pool.layout.nodes == 1
         machine.deadline = time.monotonic() + plan.timeout if plan.timeout else None
         output = OutputView(session.shell if session.is_rich else None, board, plan.shown, self._screen.cleared)
-        loop = Loop(pool, machine, board, output, session.can_ask)
+        stopping = Stopping(session.is_rich, session.say)
+        loop = Loop(pool, machine, board, output, stopping, session.can_ask)
         loop.supply, loop.redraw = self._supply, self._screen.redraw
         pool.busy = True
         try:
@@ -121,13 +129,16 @@ class Cell:
         finally:
             pool.busy = False
             output.close()
-        pool.joined &= machine.groups_intact and not (machine.reason and self._uses_ddp(machine))
+            stopping.close()
+        calls = {rank: report.calls for rank, report in machine.reports.items()}
+        self._mismatch = mismatch_in(calls, complete=machine.reason is None)
+        pool.joined &= not self._mismatch and machine.groups_intact and not (machine.reason and self._uses_ddp(machine))
         self.failed = {rank for rank, _ in machine.faults}
         outcome = Outcome(machine, output, loop.curves.final(), loop.evidence)
         board.curves = {name: values for name, values in outcome.curves.items() if not name.startswith("@")}
         if board.curves and not plan.discard:
             metrics.curves.clear()
-            metrics.curves.update(board.curves)
+            metrics.curves.update({} if self._mismatch and self._mismatch.spoilt else board.curves)
         try:
             self._take_results(outcome)
         except NbddpError as error:
@@ -164,8 +175,12 @@ class Cell:
             if not self._shared.store.holders:  # ranks in the middle of a cell cannot hand over what they hold
                 inputs = outbound.find(Names(mentions=set(names) - self._plan.names.binds - set(PROVIDED)))
                 outbound.publish(inputs)
-                ledger.stale[rank] -= had
-                delivery = outbound.deliveries(inputs, [rank], whole=False)[0]
+                spared = ledger.stale[rank].intersection(self._plan.frozen)
+                ledger.stale[rank] -= had | spared
+                try:
+                    delivery = outbound.deliveries(inputs, [rank], whole=False)[0]
+                finally:
+                    ledger.stale[rank] |= spared
         self._sent.append(delivery)
         self._pool.tell([rank], m.Supply(delivery.changes), delivery.segments)
 
@@ -184,24 +199,24 @@ class Cell:
         for rank in set(plan.ranks) - reports.keys():
             session.surroundings.lose(rank)
         reported = inbound.read(reports, self._lead)
-        suspect, lost = any(report.suspect for report in reports.values()), len(reports) < len(plan.ranks)
-        torn = (suspect or lost or plan.discard) and reported.has_shards
+        self.reached = self._inputs.scan.seen | reported.keys if self.failed else set()
+        for rank in self._mismatch.spoilt & reports.keys() if self._mismatch else ():
+            reported.spoilt[rank], reported.conditions[rank] = trust.on_gpu(reported.records[rank]), m.Condition.SPOILT
+        failed = machine.reason is not None or self._mismatch is not None
+        torn = plan.discard and reported.has_shards
         try:
             if plan.discard:
                 outcome.weights = inbound.discard(reported, self._lead, "@weights") or {}
                 return
-            if torn and lost:
-                inbound.withhold_torn_shards(reported)
-            elif suspect:
-                inbound.quarantine(reported, min(reports))
-            inbound.merge(reported, self._lead, self._left_out, plan.names.binds, failed=machine.reason is not None)
+            torn = session.aftermath.withhold(reported, self._lead, lost=len(reports) < len(plan.ranks))
+            inbound.merge(reported, self._lead, self._left_out, plan.names.binds, failed)
             for rank in reports.keys() - self._pool.alive:
                 shared.ledger.lose(rank)
             changed = reported.keys | reported.renewed
-            if machine.reason is None:
+            if not failed:
                 self._check_replicas(changed)
-            elif reports and machine.gone:
-                inbound.name_what_is_behind(changed, machine.gone)
+            elif reports:
+                session.aftermath.explain(reported, {rank: own.steps for rank, own in reports.items()}, machine.gone)
             inbound.keep(changed, session.settings.max_return_bytes, plan.no_return)
         finally:
             local = self._pool.nodes.all[0].local if self._pool.nodes.all else False
@@ -209,8 +224,12 @@ class Cell:
             session.surroundings.incoming(ambient, self._lead, local, keep=not plan.discard)
             if any(name.startswith("env:") for name in ambient.get(self._lead, ())):
                 self._pool.accept_environment()
-            if torn:  # the ranks cannot undo `fully_shard`, so new ones take the notebook's whole tensors
+            # The ranks cannot undo `fully_shard`, so new ones take the notebook's whole tensors.
+            if torn:
                 session.retire()
+            elif abandoned := [rank for rank, report in machine.reports.items() if report.abandoned]:
+                shared.bring_home()
+                self._pool.end_ranks(abandoned)
 
     def _check_replicas(self, changed: Collection[Key]) -> None:
         if "diverged" not in self._plan.order.guards or self._left_out:
@@ -240,6 +259,8 @@ class Cell:
         if machine.reason == "failure":
             self._explain_missing_names(machine)
             raise failures.of_failure(machine)
+        if self._mismatch and machine.reason in (None, "deadlock"):
+            raise failures.of_mismatch(self._mismatch)
         if machine.deadlock:
             raise failures.of_deadlock(machine.deadlock, machine)
         if machine.reason == "timeout":

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from nbddp._protocol.messages import Status, Wait
+from nbddp._protocol.messages import Calls, Status, Wait
 
 Cause = Literal["ended", "left out", "mismatch", "cycle", "stalled"]
 
@@ -20,6 +20,32 @@ class Deadlock:
     cause: Cause
     #: For each blocked rank, what it waits in and the ranks that it waits for.
     waits: tuple[tuple[int, Wait, tuple[int, ...]], ...]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A collective that NCCL let through although the ranks disagreed on it."""
+
+    #: Each rank's call; empty if it made none.
+    calls: dict[int, str]
+    #: The ranks whose GPUs went on with its result.
+    spoilt: frozenset[int]
+
+
+def mismatch_in(reports: Mapping[int, Mapping[str, Calls]], complete: bool) -> Mismatch | None:
+    """The first in a cell's calls, by rank and group. Only in a `complete` cell must all have made as many."""
+    groups: dict[tuple[str, tuple[int, ...]], dict[int, Calls]] = {}
+    for rank, own in reports.items():
+        for name, calls in own.items():
+            groups.setdefault((name, calls.members), {})[rank] = calls
+    for by_rank in groups.values():
+        for number in sorted({number for calls in by_rank.values() for number in calls.latest}):
+            made = {rank: calls.latest[number] for rank, calls in by_rank.items() if number in calls.latest}
+            made |= {rank: "" for rank, calls in by_rank.items() if complete and calls.count < number}
+            passed = {r for r, call in made.items() if call and number < (by_rank[r].aborted_from or number + 1)}
+            if passed and len(set(made.values())) > 1:
+                return Mismatch(made, frozenset(rank for rank in passed if made[rank] != "barrier"))
+    return None
 
 
 def missing(rank: int, wait: Wait, statuses: Mapping[int, Status]) -> tuple[int, ...]:
@@ -49,7 +75,7 @@ def _mismatched(wait: Wait, statuses: Mapping[int, Status]) -> tuple[int, ...]:
     kinds = {
         rank: statuses[rank].issued.get(wait.group, {}).get(wait.sequence) for rank in wait.members if rank in statuses
     }
-    return tuple(rank for rank, kind in kinds.items() if kind not in (None, wait.operation))
+    return tuple(rank for rank, kind in kinds.items() if kind not in (None, wait.call or wait.operation))
 
 
 def diagnose(statuses: Mapping[int, Status], running: Collection[int], left_out: Collection[int]) -> Deadlock | None:

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._errors import NbddpError
-from nbddp._notebook import merging, results
-from nbddp._notebook.board import name_ranks
+from nbddp._notebook import merging, results, trust
 from nbddp._notebook.ledger import EVERY, NOTEBOOK, Ledger
 from nbddp._notebook.results import Records
 from nbddp._notebook.shared import Shared
@@ -28,6 +27,9 @@ class Reported:
 
     records: dict[int, Records] = field(default_factory=dict)
     replicas: dict[int, list[Key]] = field(default_factory=dict)
+    #: What an aborted or mismatched collective has left with garbage, and how each rank's training has fared.
+    spoilt: dict[int, set[Key]] = field(default_factory=dict)
+    conditions: dict[int, m.Condition] = field(default_factory=dict)
     #: The keys whose value in the notebook is now another.
     renewed: set[Key] = field(default_factory=set)
 
@@ -43,8 +45,6 @@ class Reported:
 class Inbound:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        #: Results that an aborted collective may have spoilt. Only `%ddp pull` takes them.
-        self._quarantine: Records = {}
 
     def read(self, reports: Mapping[int, m.Report], lead: int) -> Reported:
         shared, reported = self._shared, Reported()
@@ -53,16 +53,19 @@ class Inbound:
             if id(report) not in decoded:
                 changes = decode_changes(report.changes) if report.changes else Changes()
                 decoded[id(report)] = changes, dict(changes.records)
+                if shared.pool.layout and shared.pool.layout.device_of(rank) == "cpu":
+                    shared.placement.from_cpu_ranks(decoded[id(report)][1])
                 shared.store.inline.update(changes.inline)
                 shared.ledger.unused_blobs.update(changes.inline)  # unless the ledger comes to hold them
                 self._take_code(changes, rank == lead)
             changes, records = decoded[id(report)]
-            replicas: list[Key] = list(changes.replicas)
             first = next(iter(reported.records.values()), records)
-            if first is not records and (keys := results.counterparts(first, records, shared.ledger)):
+            if keys := results.counterparts(first, records, shared.ledger) if first is not records else {}:
                 shared.pool.tell([rank], m.Rename(keys))
-                records, replicas = results.renamed(records, keys), [keys.get(key, key) for key in changes.replicas]
-            reported.records[rank], reported.replicas[rank] = records, replicas
+                records = results.renamed(records, keys)
+            reported.records[rank], reported.conditions[rank] = records, report.condition
+            reported.replicas[rank] = [keys.get(key, key) for key in changes.replicas]
+            reported.spoilt[rank] = {keys.get(key, key) for key in changes.spoilt}
             shared.ledger.mark_stale([key for key in changes.released if key in shared.ledger], [rank])
             for key, record in records.items() if rank in shared.pool.alive else ():
                 for blob in record.blobs:
@@ -100,54 +103,6 @@ class Inbound:
             self.withhold(reported, {rank: set(records) for rank, records in reported.records.items()})
             self._shared.collect()
 
-    def withhold_torn_shards(self, reported: Reported) -> None:
-        """A rank was lost with its shards. The others' alone would make a model that is partly trained."""
-        ledger = self._shared.ledger
-        withheld = {}
-        for rank, records in reported.records.items():
-            trained = [key for key, record in (ledger.base | records).items() if record.traits & Trait.TRAINABLE]
-            withheld[rank] = results.untrusted(ledger, records, trained)
-        listed = self._listed(set().union(*withheld.values()))
-        self.withhold(reported, withheld)
-        self._shared.say(f"a rank was lost with its shards, so these are as they were before the cell: {listed}.")
-
-    def quarantine(self, reported: Reported, source: int) -> None:
-        shared, ledger = self._shared, self._shared.ledger
-        withheld = {
-            r: results.untrusted(ledger, records, reported.replicas[r]) for r, records in reported.records.items()
-        }
-        ledger.release(self._quarantine.values())
-        self._quarantine = {key: reported.records[source][key] for key in withheld[source]}
-        ledger.hold(self._quarantine.values())
-        shared.store.snapshot([blob for record in self._quarantine.values() for blob in record.blobs], on_disk=True)
-        self.withhold(reported, withheld)
-        names = {*ledger.names_reaching(self._quarantine), *(key for key in self._quarantine if isinstance(key, str))}
-        if listed := " ".join(sorted(name for name in names if not name.startswith("@"))):
-            shared.say(
-                "a collective had to be aborted, which can leave garbage in GPU memory, so these keep the values that "
-                f"they had before the cell. To take what the GPUs held instead: %ddp pull {listed}"
-            )
-
-    def release_quarantine(self, name: str) -> None:
-        shared, ledger = self._shared, self._shared.ledger
-        taken: Records = {}
-        seen: set[Key] = set()
-        pending: list[Key] = [name]
-        while pending and self._quarantine:
-            if (key := pending.pop()) not in seen:
-                seen.add(key)
-                if key in self._quarantine:
-                    taken[key] = self._quarantine.pop(key)
-                pending += (
-                    ref for ref in (taken.get(key) or ledger.base.get(key) or ABSENT).refs if isinstance(ref, int)
-                )
-        for key, record in taken.items():
-            ledger.assign(key, record)
-        ledger.release(taken.values())
-        shared.fall_behind(taken)
-        if taken:
-            shared.say(f"`{name}` now has values from after an aborted collective. They may be garbage: check them.")
-
     def merge(
         self, reported: Reported, lead: int, left_out: Collection[int], bound: Collection[str], failed: bool
     ) -> None:
@@ -171,7 +126,7 @@ class Inbound:
                 ledger.set_own(name, rank, ledger.base.get(name, ABSENT))
         ledger.replicas.update(key for keys in reported.replicas.values() for key in keys if key in ledger)
         if failed and reported.records:
-            source = min(reported.records)
+            source = trust.best(reported.conditions)
             gone = ledger.stale.keys() - shared.pool.alive
             renewed |= results.agree(ledger, source, reported.replicas[source], gone)
         reported.renewed = renewed
@@ -186,18 +141,8 @@ class Inbound:
             }
         if copied := [key for key in renewed if key in entries and ledger.base[key].traits & Trait.COPIES]:
             shared.say(
-                f"{self._listed(copied)} has so many members that are also held elsewhere that they travelled as "
-                "copies. Other variables that hold them have not followed what this cell changed in them."
-            )
-
-    def name_what_is_behind(self, changed: Collection[Key], gone: Collection[int]) -> None:
-        """A survivor's counter or list may be its own, so it cannot stand in for that of a rank that died."""
-        ledger = self._shared.ledger
-        if keys := ledger.own.keys() & changed:
-            where = name_ranks(gone) + " and in the notebook" * (0 in gone)
-            self._shared.say(
-                f"on {where}, these are as they were before the cell, though other ranks went on: "
-                f"{self._listed(keys)}. Assign them before resuming; nbddp.per_rank lists each rank's."
+                f"{self._shared.listed(copied)} has so many members that are also held elsewhere that they travelled "
+                "as copies. Other variables that hold them have not followed what this cell changed in them."
             )
 
     def _keep_last_good(self, reported: Reported, lead: int) -> None:
@@ -217,11 +162,8 @@ class Inbound:
                 del records[key]
         if spoilt:
             self._shared.say(
-                f"{self._listed(spoilt)} could not be pickled, so the notebook lacks this cell's changes to it."
+                f"{self._shared.listed(spoilt)} could not be pickled, so the notebook lacks this cell's changes to it."
             )
-
-    def _listed(self, keys: Collection[Key]) -> str:
-        return ", ".join(f"`{n}`" for n in self._shared.ledger.names_reaching(keys) if n[0] != "@") or "a value"
 
     def keep(self, changed: Collection[Key], limit: int, no_return: bool) -> None:
         """Make the results safe from a crash, and bring to the notebook those that are wanted there now."""
@@ -235,7 +177,7 @@ class Inbound:
                 store.snapshot(shared.blobs_of(set(changed) - on_disk, EVERY))
                 if size := sum({blob.digest: blob.size for blob in wanted if blob.digest in store.holders}.values()):
                     shared.say(
-                        f"{self._listed(large)} ({in_words(size)}) could not be saved on its node "
+                        f"{self._shared.listed(large)} ({in_words(size)}) could not be saved on its node "
                         f"({store.last_error}), so a crash would lose it. `%ddp pull` fetches it."
                     )
                 shared.pull(fresh - large)

@@ -22,6 +22,8 @@ class Connection:
     address: str = "127.0.0.1"
     #: It shares the kernel's files and environment, and descriptors can be passed to it.
     local: bool = True
+    #: The network interface that the user chose, if any.
+    interface: str = ""
 
 
 class Launcher(Protocol):

@@ -14,6 +14,7 @@ from nbddp._notebook.pool import Pool
 from nbddp._notebook.prompts import Prompts
 from nbddp._notebook.views import failures
 from nbddp._notebook.views.output import OutputView
+from nbddp._notebook.views.stopping import Stopping
 from nbddp._protocol import messages as m
 
 _LONG_WAIT = 30
@@ -23,7 +24,10 @@ _CALM_WAIT = 0.25
 
 
 class Loop:
-    def __init__(self, pool: Pool, machine: Machine, board: Board, output: OutputView, can_ask: bool) -> None:
+    def __init__(
+        self, pool: Pool, machine: Machine, board: Board, output: OutputView, stopping: Stopping, can_ask: bool
+    ) -> None:
+        self._stopping = stopping
         self._pool, self._machine, self._board, self._output = pool, machine, board, output
         self._prompts = Prompts(pool, machine, can_ask, output.debugger_text)
         self.curves = Curves()
@@ -48,6 +52,9 @@ class Loop:
             for _ in range(pool.nodes.button.take()):
                 machine.press(now)
             self._command(now)
+            if machine.ending:
+                in_code = {rank: work for rank, work in machine.working(now).items() if rank in machine.running}
+                self._stopping.update(machine.presses > 0, in_code, now - machine.ending.since)
             self._prompts.decide(now)
             self._output.flush(now)
             if not event or not isinstance(event.message, m.Report):
@@ -58,7 +65,10 @@ class Loop:
     def _command(self, now: float) -> None:
         pool, machine = self._pool, self._machine
         for command in machine.commands(now):
-            if isinstance(command.what, m.Message):
+            if isinstance(command.what, m.Gauge):
+                for node in pool.by_node(command.ranks):
+                    node.link.send(command.what)
+            elif isinstance(command.what, m.Message):
                 pool.tell(command.ranks, command.what)
             else:
                 pool.signal(command.ranks, command.what)
@@ -99,6 +109,8 @@ class Loop:
                 self._output.lines(message.parts)
             case m.Statuses():
                 self._take_statuses([status for status in message.statuses if status.cell == machine.cell], now)
+            case m.Gauged():
+                machine.gauged(message)
             case m.Notice() if event.ranks:
                 self._pool.nodes.say(message.text)
             case m.Evidence():

@@ -3,8 +3,7 @@
 Invariants:
 - A cell ends when each of its ranks has reported or is gone, and never before.
 - The first reason to end it early is the reason: what goes wrong after that is a consequence.
-- Ending it early escalates on a fixed schedule (pause together, interrupt, break the groups, insist, kill), and each
-  step goes only to the ranks that the step before did not end. So it always ends.
+- From then on, `ending` decides the steps.
 """
 
 from __future__ import annotations
@@ -12,22 +11,11 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Literal
 
-from nbddp._notebook.diagnosis import Deadlock, diagnose
+from nbddp._notebook.diagnosis import Deadlock, diagnose, missing
+from nbddp._notebook.ending import Command, Ending, Reason, Standing
 from nbddp._protocol import messages as m
 
-Reason = Literal["failure", "stop", "timeout", "deadlock", "quit"]
-Step = Literal["interrupt", "abort", "insist", "kill"]
-
-#: Seconds from the reason to each step. After a failure, the others get a moment to fail alike.
-_SCHEDULES: dict[Reason, dict[Step, float]] = {
-    "failure": {"interrupt": 0.25, "abort": 0.4, "insist": 1.5, "kill": 5},
-    "stop": {"interrupt": 0.7, "abort": 1.2, "insist": 1.9, "kill": 3.4},
-    "deadlock": {"interrupt": 0, "abort": 0.05, "insist": 1.5, "kill": 4},
-}
-_SCHEDULES["timeout"], _SCHEDULES["quit"] = _SCHEDULES["stop"], _SCHEDULES["deadlock"]
-_ASK_EVERY = 0.03
 _FRESH = 1.5
 #: How long a verdict must stand. A stall is the weakest evidence, and on several machines may be the network's.
 _SURE_AFTER = {"stalled": 5.0}
@@ -39,12 +27,6 @@ _VICTIM = re.compile(
 
 
 @dataclass
-class Command:
-    ranks: list[int]
-    what: m.Message | Literal["interrupt", "insist", "kill"]
-
-
-@dataclass
 class Machine:
     cell: int
     ranks: Collection[int]
@@ -52,7 +34,8 @@ class Machine:
     deadline: float | None = None
     diagnosing: bool = True
     one_machine: bool = True
-    reason: Reason | None = None
+    ending: Ending | None = None
+    presses: int = 0
     deadlock: Deadlock | None = None
     #: What went wrong by itself, in the order of arrival; and the errors that only followed from that.
     faults: list[tuple[int, m.Failure | m.Exited]] = field(default_factory=list)
@@ -66,13 +49,19 @@ class Machine:
     statuses: dict[int, m.Status] = field(default_factory=dict)
     unwound: set[int] = field(default_factory=set)
     gone: set[int] = field(default_factory=set)
-    steps: set[Step] = field(default_factory=set)
-    _since: float = 0.0
+    #: The ranks whose CUDA became unusable. They have said why, and end by themselves.
+    broken: set[int] = field(default_factory=set)
     _heard: dict[int, float] = field(default_factory=dict)
-    _held: dict[int, m.Held] = field(default_factory=dict)
-    _asked: float = 0.0
+    #: The ranks that their supervisors last found neither computing, reading nor writing.
+    _idle: set[int] = field(default_factory=set)
     _verdict: tuple[Deadlock | None, float] = (None, 0.0)
-    _impatient: bool = False
+
+    @property
+    def reason(self) -> Reason | None:
+        return self.ending.reason if self.ending else None
+
+    def _has_taken(self, step: str) -> bool:
+        return self.ending is not None and step in self.ending.steps
 
     @property
     def pending(self) -> list[int]:
@@ -84,14 +73,34 @@ class Machine:
         ended = ("returning", "done", "failed")
         return [rank for rank in self.pending if rank not in self.statuses or self.statuses[rank].state not in ended]
 
+    def working(self, now: float) -> dict[int, str]:
+        """The pending ranks that show progress, each with what it is doing."""
+        return {rank: work for rank in self.pending if (work := self._work_of(rank, now))}
+
+    def _work_of(self, rank: int, now: float) -> str:
+        status = self.statuses.get(rank) if now - self._heard.get(rank, -_FRESH - 1) <= _FRESH else None
+        if status and status.gpu_work:
+            return status.gpu_work
+        if status and (wait := status.wait):  # its CPU says nothing, since CUDA spins while it waits
+            hopeless = self.deadlock or self.gone or wait.idle or missing(rank, wait, self.statuses)
+            return "" if hopeless or self._has_taken("abort") else f"a {wait.operation} that is under way"
+        if rank in self._idle:
+            return ""
+        return "a call that is still at work" if rank in self.running else "its results"
+
     def end(self, reason: Reason, now: float) -> None:
-        if self.reason is None:
-            self.reason, self._since = reason, now
+        if self.ending is None:
+            self.ending = Ending(self.cell, self.ranks, self.left_out, reason, now)
             self.places = {rank: status.stack for rank, status in self.statuses.items() if rank in self.running}
 
     def press(self, now: float) -> None:
-        self._impatient = self.reason is not None and (self.reason == "stop" or now - self._since > 1)
         self.end("stop", now)
+        assert self.ending is not None
+        self.presses += 1
+        self.ending.impatient = self.presses > 1
+
+    def gauged(self, message: m.Gauged) -> None:
+        self._idle = self._idle.difference(message.working).union(message.idle)
 
     def hear(self, rank: int, message: m.Message, now: float) -> None:
         if rank not in self.ranks:
@@ -99,12 +108,14 @@ class Machine:
         match message:
             case m.Status():
                 self.statuses[rank], self._heard[rank] = message, now
-            case m.Held():
-                self._held[rank] = message
+            case m.Held() if self.ending:
+                self.ending.held[rank] = message
             case m.Report():
                 self.reports[rank] = message
             case m.Failed():
                 self._failed(rank, message, now)
+            case m.Exited() if rank in self.broken:
+                self.gone.add(rank)
             case m.Exited() if rank in self.killed:
                 self.gone.add(rank)
                 self.killed[rank] = message
@@ -120,7 +131,9 @@ class Machine:
         self.unwound.add(rank)
         failure = failed.failure
         self.end("quit" if failed.kind == "quit" else "failure", now)
-        if failed.kind == "quit" or (failed.kind == "interrupted" and "interrupt" in self.steps):
+        if failed.kind == "fatal":
+            self._broke(rank, failure)
+        elif failed.kind == "quit" or (failed.kind == "interrupted" and self._has_taken("interrupt")):
             cause = failure.cause
             while cause and (cause.type_name == "KeyboardInterrupt" or _VICTIM.search(cause.text)):
                 cause = cause.cause
@@ -129,64 +142,28 @@ class Machine:
             while innermost.cause and innermost.type_name != "KeyboardInterrupt":
                 innermost = innermost.cause
             self.places[rank] = innermost.frames or self.places.get(rank, [])
-        elif _VICTIM.search(failure.text) or "abort" in self.steps:
+        elif _VICTIM.search(failure.text) or self._has_taken("abort"):
             self.victims[rank] = failure
             self.places.setdefault(rank, failure.frames)
         else:
             self.faults.append((rank, failure))
+
+    def _broke(self, rank: int, failure: m.Failure) -> None:
+        """CUDA reports a fault late, by whatever call comes next, and that call's own error may not name it."""
+        self.broken.add(rank)
+        own = next((f for r, f in self.faults if r == rank and isinstance(f, m.Failure)), self.victims.pop(rank, None))
+        failure.frames = own.frames if own else self.places.get(rank, [])
+        self.faults = [(rank, failure), *(fault for fault in self.faults if fault[0] != rank)]
 
     def commands(self, now: float) -> list[Command]:
         if self.reason is None and self.deadline is not None and now >= self.deadline:
             self.end("timeout", now)
         if self.reason is None and self.diagnosing:
             self._watch(now)
-        if self.reason is None:
+        if self.ending is None:
             return []
-        due = [step for step, after in _SCHEDULES[self.reason].items() if now - self._since >= after]
-        commands = self._pause_together(now) if not due and self.reason in ("stop", "timeout") else []
-        for step in ["kill"] if self._impatient else due:
-            if step not in self.steps or step == "kill":
-                commands += self._take(step, now)  # type: ignore[arg-type]
-        return commands
-
-    def _take(self, step: Step, now: float) -> list[Command]:
-        running = self.running
-        if step == "abort" and not set(running) - self.unwound and now - self._since < 1:
-            return []  # they may only be slow to report
-        self.steps.add(step)
-        if step == "interrupt":
-            ranks = [rank for rank in running if rank not in self.unwound]
-            return [Command(ranks, m.Release(self.cell, "signal")), Command(ranks, "interrupt")]
-        if step == "abort":
-            if not running:
-                self.steps.discard(step)
-            return [Command([*self.ranks, *self.left_out], m.Abort(self.cell))] if running else []
-        stopped = self.reason in ("stop", "timeout")
-        if step == "insist":
-            return [Command(self.pending if stopped else running, "insist")]
-        # A rank that is saving its results is spared for as long as it shows signs of life.
-        silent = [rank for rank in self.pending if now - self._heard.get(rank, 0) > _FRESH * (1 if stopped else 20)]
-        ranks = sorted(set(self.pending if self._impatient else [*running, *silent]) - self.killed.keys())
-        self.killed.update(dict.fromkeys(ranks))
-        return [Command(ranks, "kill")] if ranks else []
-
-    def _pause_together(self, now: float) -> list[Command]:
-        """Try to stop every rank just before the same collective, which leaves the groups whole."""
-        if "interrupt" in self.steps:
-            return []
-        if len(self.running) < len(self.ranks) or self.unwound or len(self.ranks) == 1:
-            return self._take("interrupt", now)
-        commands = []
-        if len(self._held) == len(self.ranks):
-            held, self._held = self._held, {}
-            behind = [rank for rank, own in held.items() if any(_lags(own, other) for other in held.values())]
-            if not behind and all(own.paused for own in held.values()):
-                self.steps.add("interrupt")
-                return [Command(list(self.ranks), m.Release(self.cell, "stop"))]
-            commands.append(Command([rank for rank in behind if held[rank].paused], m.Release(self.cell, "go")))
-        if now - self._asked >= _ASK_EVERY:
-            self._asked = now
-            commands.append(Command(list(self.ranks), m.Hold(self.cell)))
+        commands = self.ending.commands(Standing(self.pending, self.running, self.unwound, self.working(now)), now)
+        self.killed.update(dict.fromkeys(self.ending.killed - self.killed.keys()))
         return commands
 
     def _watch(self, now: float) -> None:
@@ -209,11 +186,9 @@ class Machine:
         """Whether the next cell can use the same groups: nobody is gone, and all have made the same collectives."""
         counts = [report.counts for report in self.reports.values()]
         agree = all(own.get(name, count) == count for own in counts for name, count in counts[0].items())
-        return "abort" not in self.steps and not self.gone and (self.reason is None or (agree and not self.left_out))
-
-
-def _lags(own: m.Held, other: m.Held) -> bool:
-    return any(other.counts.get(group, 0) > count for group, count in own.counts.items())
+        whole = not self._has_taken("abort") and not self.gone
+        whole = whole and len({own.get("groups made") for own in counts}) <= 1  # or they would name the next one apart
+        return whole and (self.reason is None or (agree and not self.left_out))
 
 
 def _essence(verdict: Deadlock) -> object:

@@ -175,14 +175,21 @@ class DDPMagics(Magics, Settings):
         metrics.fresh = True
         session = self.session
         source.note_number(session.shell, result)
-        provided.explain_absence(getattr(result, "error_in_exec", None))
-        session.outbound.modules.resolve()
-        if session.shared.ledger.names:
-            with session.working():  # entering it frees what the cell has deleted or rebound
-                pass
-        if session.pool.layout is None and session.nodes.healthy:
-            session.pool.warm_up()
-            session.pool.preload()
+        error = getattr(result, "error_in_exec", None)
+        provided.explain_absence(error)
+        provided.explain_placement(None if isinstance(error, RankError) else error, session.shared.only_on_ranks_gpus)
+        if not session.turn.acquire(blocking=False):  # a thread's `launch` must not hold up every plain cell
+            return
+        try:
+            session.outbound.modules.resolve()
+            if session.shared.ledger.names:
+                with session.working():  # entering it frees what the cell has deleted or rebound
+                    pass
+            if session.pool.layout is None and session.nodes.healthy:
+                session.pool.warm_up()
+                session.pool.preload()
+        finally:
+            session.turn.release()
 
 
 def load(shell: Any) -> None:

@@ -110,9 +110,11 @@ class Outbound:
             ledger.level(
                 [key for key in ledger.own if _is_view(ledger.base.get(key)) and resized & set(ledger.base[key].refs)]
             )
+        placed = shared.placement.for_ranks(scan, changed)
         scan.commit(changed)
-        for key, record in changed.items():
+        for key, record in placed.items():
             self._assign(key, results.keep_wrappers(ledger, key, record, shared.table.entries))
+        shared.placement.note(placed.values())
         self._ever_sent.update(key for key in changed if isinstance(key, str) and not key.startswith("@"))
         scan.sources.clear()
 

@@ -23,15 +23,24 @@ from nbddp._notebook.launchers import LocalLauncher
 from nbddp._notebook.layout import Layout, check_fits, plugin_for
 from nbddp._notebook.nodes import Event, Node, Nodes, Overdue
 from nbddp._notebook.settings import Settings
+from nbddp._notebook.views import cures
 from nbddp._notebook.views.failures import how_it_ended
 from nbddp._protocol import messages as m
 
 #: NCCL between some pairs of GPUs hangs in its first collective unless peer-to-peer is off.
 _FIRST_NCCL_TRY = 45
 _REJOIN = 20
+#: What NCCL says where peer-to-peer fails outright.
+_OF_PEER_TO_PEER = re.compile(r"(?i)peer access|peer-to-peer|\bP2P\b|cudaIpc|a test all-reduce")
+#: For ranks that are ended on purpose, to flush their files and run `atexit`.
+_TO_LEAVE = 5
 
 
 class StartError(NbddpError):
+    pass
+
+
+class _NeverJoined(StartError):
     pass
 
 
@@ -52,6 +61,8 @@ class Pool:
         self._run_id = uuid.uuid4().hex
         #: Equal on all ranks, so that they walk a set of strings in the same order.
         self._own_variables = {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
+        #: The sets of GPUs that have worked only with peer-to-peer off.
+        self._without_p2p: set[frozenset[str]] = set()
         self._started_with: tuple[dict[str, str], bool] | None = None
         self._preloaded: set[str] = set()
         nodes.listeners.append(self._keep_track)
@@ -167,29 +178,28 @@ class Pool:
             self.kill_ranks()
             raise
         except NbddpError:
+            self.kill_ranks()
             self.stop_ranks()
             raise
 
     def _start_afresh(self, layout: Layout) -> None:
-        may_retry = (
-            layout.backend == "nccl"
-            and layout.size > 1
-            and "NCCL_P2P_DISABLE" not in {*os.environ, *self._own_variables}
-        )
+        gpus = _gpus_of(layout)
+        may_retry = layout.backend == "nccl" and layout.size > 1
+        may_retry = may_retry and "NCCL_P2P_DISABLE" not in os.environ and gpus not in self._without_p2p
         try:
             self._start(layout, min(self.settings.start_timeout, _FIRST_NCCL_TRY if may_retry else float("inf")))
         except (Overdue, StartError) as error:
-            if not may_retry:
-                raise StartError(f"{error} `%ddp doctor` may say why.") from None
+            if not may_retry or not (isinstance(error, _NeverJoined) or _OF_PEER_TO_PEER.search(str(error))):
+                full = "out of memory" in str(error)
+                cure = cures.FULL_AT_THE_START if full else "`%ddp doctor` may say why."
+                raise StartError(f"{error}\n{cure}" if full else f"{error} {cure}") from None
             self.nodes.say(f"{error} Trying once more with NCCL_P2P_DISABLE=1, which some pairs of GPUs need.")
             self.kill_ranks()
-            self._own_variables["NCCL_P2P_DISABLE"] = "1"
-            self._configure(self.nodes.all)
+            self._without_p2p.add(gpus)
             try:
                 self._start_afresh(layout)
             except BaseException:
-                del self._own_variables["NCCL_P2P_DISABLE"]
-                self._started_with = None
+                self._without_p2p.discard(gpus)
                 raise
 
     def _start(self, layout: Layout, patience: float) -> None:
@@ -202,7 +212,10 @@ class Pool:
             for node, ranks in self.by_node(missing).items():
                 node.link.send(m.Spawn([self._spec(rank, node, layout) for rank in ranks]))
             self._gather(m.Ready, missing, self.settings.start_timeout, "Starting the ranks")
-        self.join(layout.size, patience)
+        try:
+            self.join(layout.size, patience)
+        except Overdue as error:
+            raise _NeverJoined(str(error)) from None
 
     def _spec(self, rank: int, node: Node, layout: Layout) -> m.RankSpec:
         count = len(layout.devices)
@@ -211,7 +224,10 @@ class Pool:
             max(node.inventory.cores // (count * hosts.count(node.inventory.hostname)), 1) if node.inventory else 1
         )
         place = (rank, rank % count, layout.size, count, node.index, layout.nodes)
-        return m.RankSpec(*place, layout.device_of(rank), threads, self._run_id, self._address_of(node))
+        env = {"NCCL_P2P_DISABLE": "1"} if _gpus_of(layout) in self._without_p2p else {}
+        if node.interface and layout.nodes > 1:  # with "=", NCCL does not take the name for a prefix
+            env |= {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": f"={node.interface}"}
+        return m.RankSpec(*place, layout.device_of(rank), threads, self._run_id, self._address_of(node), env)
 
     def _address_of(self, node: Node) -> str:
         """Ranks that are all on one node open no port to the network, wherever the node is."""
@@ -249,19 +265,33 @@ class Pool:
             raise StartError(f"{what} failed: {how}".strip())
         return answers
 
-    def kill_ranks(self) -> None:
-        self.signal(self.alive, "kill")
+    def end_ranks(self, ranks: Iterable[int] | None = None) -> None:
+        """On purpose, and so as Python would end. A press of the stop button cuts that short."""
+        chosen = self.alive.intersection(self.ranks if ranks is None else ranks)
+        self._killed |= chosen
+        self.tell(chosen, m.Leave())
+        done = lambda: chosen.isdisjoint(self.alive) or self.nodes.button.presses  # noqa: E731
         try:
-            self.nodes.wait(lambda: not self.alive, 4, "Ending the ranks", stoppable=False)
+            self.nodes.wait(done, _TO_LEAVE, "Ending the ranks", stoppable=False)
+        except Overdue:
+            late = name_ranks(chosen & self.alive)
+            self.nodes.say(f"{late} had not finished its threads and `atexit` after {_TO_LEAVE} s, and was killed.")
+        self.kill_ranks(chosen)
+
+    def kill_ranks(self, ranks: Iterable[int] | None = None) -> None:
+        chosen = self.alive.intersection(self.alive if ranks is None else ranks)
+        self.signal(chosen, "kill")
+        try:
+            self.nodes.wait(lambda: chosen.isdisjoint(self.alive), 4, "Ending the ranks", stoppable=False)
         except Overdue:  # stuck in a driver, or not yet forked: leave them to their supervisor's end
-            self.give_up_on(self.alive)
+            self.give_up_on(chosen)
 
     def give_up_on(self, ranks: Iterable[int]) -> None:
         """For ranks that even a kill does not end. Only their own nodes are let go."""
         self.nodes.drop(self.by_node(ranks))
 
     def stop_ranks(self) -> None:
-        self.kill_ranks()
+        self.end_ranks()
         self.layout, self._subgroups = None, {}
 
     def _keep_track(self, event: Event) -> None:
@@ -298,6 +328,10 @@ class Pool:
         for rank in ranks:
             for tell in self.on_rank_lost:
                 tell(rank)
+
+
+def _gpus_of(layout: Layout) -> frozenset[str]:
+    return frozenset([*layout.devices, os.environ.get("CUDA_VISIBLE_DEVICES", "")])
 
 
 def _is_dying(pid: int | None) -> bool:

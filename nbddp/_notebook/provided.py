@@ -10,6 +10,8 @@ from typing import Any
 from nbddp._notebook.layout import Layout
 from nbddp._state.table import PROVIDED, UNBOUND, Namespace
 
+_MIXED_DEVICES = re.compile(r"on the same device|different from other tensors|torch\.cuda\.\w+Tensor|CUDA\w+Type")
+
 
 def choose(namespace: Namespace) -> dict[str, str]:
     """For each name that is not simply the pool's: "notebook" if it is sent as "@name", "text" for a GPU's name."""
@@ -37,6 +39,18 @@ def point_out(namespace: Namespace, read: Collection[object], layout: Layout, sa
                 f"this cell reads the notebook's own `{name}` ({value!r:.40}), which is the same on every rank. "
                 f"For each rank's own, use nbddp.{name}(), or `del {name}` in a plain cell."
             )
+
+
+def explain_placement(error: BaseException | None, models: Callable[[], list[str]]) -> None:
+    """For a plain cell that has failed. `models` names those that a `%%ddp` cell has moved to the GPUs."""
+    mixed = isinstance(error, RuntimeError) and _MIXED_DEVICES.search(str(error))
+    if mixed and (names := models()):
+        print(
+            f"nbddp: the notebook's `{names[0]}` is on the CPU: a %%ddp cell moves only the ranks' copies. Call "
+            f"{names[0]}.to(device) in a plain cell too, or leave this cell's inputs on the CPU.",
+            file=sys.stderr,
+            flush=True,
+        )
 
 
 def explain_absence(error: BaseException | None) -> None:

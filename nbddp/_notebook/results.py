@@ -76,30 +76,6 @@ def agree(ledger: Ledger, source: int, replicas: Collection[Key], gone: Collecti
     return ledger.take_from(source, keys, everywhere=True)
 
 
-def untrusted(ledger: Ledger, records: Records, replicas: Collection[Key]) -> set[Key]:
-    """What an aborted collective may have touched: GPU memory, the replicas' state, and what is new and holds those."""
-    keys = {
-        key for key, r in records.items() if r.kind is Kind.SHARD or (r.kind is Kind.STORAGE and r.traits & Trait.GPU)
-    }
-    pending = list(replicas)
-    seen: set[Key] = set()
-    while pending:
-        if isinstance(key := pending.pop(), int) and key not in seen:
-            seen.add(key)
-            pending += (records.get(key) or ledger.base.get(key) or ABSENT).refs
-    keys |= {key for key in seen & records.keys() if key in ledger}
-    parents: dict[Key, list[Key]] = {}
-    for key, record in records.items():
-        for ref in record.refs:
-            parents.setdefault(ref, []).append(key)
-    pending = [key for key in keys if key not in ledger]
-    while pending:
-        for parent in set(parents.get(pending.pop(), ())) - keys:
-            keys.add(parent)
-            pending += [parent] if parent not in ledger and isinstance(parent, int) else []
-    return keys
-
-
 def diverged(ledger: Ledger, changed: Collection[Key], names: Collection[str]) -> list[str]:
     """The models among `names` whose parameters this cell has left different from rank to rank."""
     storages = {key for key in ledger.own.keys() & changed if ledger.variants(key)[0].kind is Kind.STORAGE}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from nbddp import _host
 from nbddp._errors import NbddpError, RankError
 from nbddp._notebook import layout as layouts
 from nbddp._notebook import provided
+from nbddp._notebook.aftermath import Aftermath
 from nbddp._notebook.board import Row, spans
 from nbddp._notebook.cell import Cell, Outcome, Plan, Screen
 from nbddp._notebook.early import EarlyImport
@@ -28,6 +30,7 @@ from nbddp._notebook.surroundings import Surroundings
 from nbddp._notebook.views import failures
 from nbddp._options import CellOptions, PoolOptions, parse_ranks
 from nbddp._protocol import messages as m
+from nbddp._protocol.records import Key
 from nbddp._protocol.sizes import allow_many_files
 from nbddp._state.names import Names
 from nbddp._state.table import PROVIDED, UNBOUND, Namespace
@@ -40,14 +43,18 @@ class Session:
         self.pool = Pool(self.nodes, settings)
         self.shared = Shared(namespace, self.pool)
         self.outbound, self.inbound = Outbound(self.shared), Inbound(self.shared)
+        self.aftermath = Aftermath(self.shared, self.inbound)
         self.surroundings = Surroundings()
         self.pool.on_rank_lost += [self.surroundings.lose, lambda rank: self.post_mortems.discard(rank)]
         self.cell_numbers = itertools.count(1)
         #: The latest failure, and the ranks that still hold its frames.
         self.last_error: RankError | None = None
         self.post_mortems: set[int] = set()
+        self._at_failure: set[Key] = set()
         self._said: set[str] = set()
         self._working = False
+        #: One thread at a time has the pool. Another's `launch` waits its turn.
+        self.turn = threading.RLock()
         self._early = EarlyImport()
 
     @property
@@ -75,6 +82,7 @@ class Session:
             raise NbddpError("nbddp does not run on Windows, which has neither fork nor NCCL. Use Jupyter in WSL2.")
         if _host.current.device is not None:
             raise NbddpError("This code is on a rank already. Call it from a plain cell.")
+        self.turn.acquire()
         outermost, self._working = not self._working, True
         try:
             with self.nodes.button.held():
@@ -89,6 +97,7 @@ class Session:
             raise failures.stopped([], "stopped before or after the cell's own code; nothing is half-done") from None
         finally:
             self._working = not outermost
+            self.turn.release()
 
     def showing_transfers(self) -> Screen:
         return Screen(self, self.settings.quiet)
@@ -127,14 +136,14 @@ class Session:
             self.shared.bring_home()
             self.shared.unshard()
             if layout == pool.layout:
-                pool.kill_ranks()
+                pool.end_ranks()
         return layout
 
     def retire(self) -> None:
         """End the ranks on purpose, and lose nothing by it."""
         self.shared.bring_home()
         self.shared.unshard()
-        self.pool.kill_ranks()
+        self.pool.end_ranks()
 
     def _ensure(self, layout: Layout) -> None:
         if layout != self.pool.layout:
@@ -230,11 +239,13 @@ class Session:
 
     def run(self, order: m.Run, names: Names, options: CellOptions) -> Outcome:
         with self.ready(order, names, options) as (plan, inputs, screen):
+            plan.frozen = self._at_failure if order.mode == "debug" else ()
             cell = Cell(self, plan, inputs, screen)
             try:
                 return cell.run()
             except RankError as error:
                 self.last_error, self.post_mortems = error, cell.failed & self.pool.alive
+                self._at_failure = cell.reached
                 raise
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, options: CellOptions) -> list[Any]:
@@ -286,7 +297,7 @@ class Session:
         shared = self.shared
         with self.working(), self.showing_transfers():
             for name in names:
-                self.inbound.release_quarantine(name)
+                self.aftermath.release_quarantine(name)
                 if name not in shared.ledger.names and shared.namespace.get(name) is UNBOUND:
                     raise unknown(name)
             shared.pull(names or list(shared.behind))

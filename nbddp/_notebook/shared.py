@@ -18,6 +18,7 @@ import xxhash
 from nbddp._errors import NbddpError
 from nbddp._notebook import results
 from nbddp._notebook.ledger import EVERY, NOTEBOOK, Ledger
+from nbddp._notebook.placement import Placement
 from nbddp._notebook.pool import Pool
 from nbddp._notebook.store import Store
 from nbddp._protocol import messages as m
@@ -33,6 +34,7 @@ class Shared:
         self.table = Table(namespace, in_notebook=True)
         self.ledger = Ledger()
         self.store = Store(pool)
+        self.placement = Placement(self.table, self.ledger)
         self.behind: set[Key] = set()
         #: The names whose difference by rank the user has been told of.
         self.noticed: set[str] = set()
@@ -43,6 +45,9 @@ class Shared:
         self._epochs = itertools.count(1 << 62)  # far from the ranks' own
         self._may_have_lost = False
         pool.on_rank_lost += [self.ledger.lose, self.store.lose, lambda rank: setattr(self, "_may_have_lost", True)]
+
+    def listed(self, keys: Collection[Key]) -> str:
+        return ", ".join(f"`{n}`" for n in self.ledger.names_reaching(keys) if n[0] != "@") or "a value"
 
     def epoch(self) -> int:
         return next(self._epochs)
@@ -101,9 +106,13 @@ class Shared:
         self.check_available(wanted, keys)
         changed = {key: _as_shard(ledger, key) if key in sharded else ledger.base[key] for key in keys}
         patch = Patch(self.table, changed, reader, ledger.base.__getitem__, ledger.variants)
+        self.placement.keep_in_notebook(patch)
         with self.pool.nodes.button.armed():
             patch.prepare()
         patch.finish(self.epoch())
+        if self.pool.layout and self.pool.layout.devices[0] == "cpu":
+            self.placement.made_on_cpu_ranks(patch.records)
+        self.placement.note(patch.records.values())
         self.behind -= keys
         for key, error in patch.failures.items():
             names = ", ".join(f"`{name}`" for name in ledger.names_reaching([key])) or "a value"
@@ -176,6 +185,16 @@ class Shared:
     def is_wrapped(self, module: object) -> bool:
         key = self.table.keys.get(id(module))
         return any(record.kind is Kind.WRAPPER and record.refs[0] == key for record in self.ledger.base.values())
+
+    def only_on_ranks_gpus(self) -> list[str]:
+        """The models that are on the ranks' GPUs and on the notebook's CPU."""
+        entries, base = self.table.entries, self.ledger.base
+        parameters = (
+            key for key, record in base.items() if record.traits & Trait.PARAMETER and record.traits & Trait.GPU
+        )
+        apart = {key for key in parameters if key in entries and getattr(entries[key].obj, "is_cpu", False)}
+        names = self.ledger.names_reaching(apart) if apart else []
+        return [name for name in names if hasattr(type(self.namespace.get(name)), "forward")]
 
     def has_shards(self) -> bool:
         return any(record.kind is Kind.SHARD or record.traits & Trait.SHARDED for record in self.ledger.base.values())

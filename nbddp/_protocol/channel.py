@@ -95,7 +95,8 @@ class Link:
         self.channel = channel
         self._outbox: queue.SimpleQueue[tuple[Message, Sequence[File]] | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(deliver,), name="nbddp-read", daemon=True).start()
-        threading.Thread(target=self._write, name="nbddp-write", daemon=True).start()
+        self._writer = threading.Thread(target=self._write, name="nbddp-write", daemon=True)
+        self._writer.start()
 
     def send(self, message: Message, files: Sequence[File] = ()) -> None:
         self._outbox.put((message, files))
@@ -103,6 +104,11 @@ class Link:
     @property
     def backlog(self) -> int:
         return self._outbox.qsize()
+
+    def drain(self) -> None:
+        """Wait until all that was sent has left. Nothing more is sent after that."""
+        self._outbox.put(None)
+        self._writer.join()
 
     def close(self) -> None:
         self._outbox.put(None)

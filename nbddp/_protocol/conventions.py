@@ -9,6 +9,8 @@ import sys
 
 #: Raises KeyboardInterrupt on a rank whose code ignores SIGINT, and makes it write its stack without needing the GIL.
 INSIST = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGUSR2", signal.SIGTERM)
+#: A rank's side threads send it to its main thread. The cell's code has no use for it, unlike SIGINT.
+NUDGE = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", signal.SIGTERM)
 #: Starts a line of a rank's output that is the present form of a progress bar.
 LIVE_BAR = "\x1ebar\x1e"
 

@@ -48,6 +48,7 @@ class Trait:
     OF_RANKS = 128  # an opaque object that the ranks made
     PARAMETER = 256
     INCIDENTAL = 512  # its state holds addresses, so it always seems to differ by rank
+    SCHEDULER = 1024
 
 
 class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -104,6 +105,8 @@ class Changes(msgspec.Struct, omit_defaults=True):
     locations: dict[str, str] = {}
     #: From a rank: the tensors and optimizers that DDP keeps equal on all ranks.
     replicas: list[int] = []
+    #: From a rank: the storages and shards that an aborted collective has left with garbage.
+    spoilt: list[int] = []
     #: From a rank: objects that it has let go of. To a rank: names whose value there is out of date.
     released: list[Key] = []
 

@@ -26,6 +26,12 @@ def own() -> str:
     return _host.current.device or "cpu"
 
 
+def own_device() -> Any:
+    import torch
+
+    return torch.device(own())
+
+
 def own_gpu(index: int | None = None) -> Any:
     """What a CUDA `torch.device` from the other side means here."""
     import torch

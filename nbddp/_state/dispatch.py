@@ -63,7 +63,7 @@ def for_class(cls: type) -> Handler:
     torch = sys.modules.get("torch")
     if torch is None:
         return objects.OBJECT
-    from nbddp._state.kinds import engines, models
+    from nbddp._state.kinds import engines, models, tensors
 
     if of_framework := engines.handler_for(cls):
         return of_framework
@@ -71,6 +71,7 @@ def for_class(cls: type) -> Handler:
     for bases, handler in (
         (torch.Tensor, for_kind(Kind.TENSOR)),
         (torch.UntypedStorage, for_kind(Kind.STORAGE)),
+        (torch.TypedStorage, tensors.TYPED_STORAGE),
         (torch.nn.parallel.DistributedDataParallel, for_kind(Kind.WRAPPER)),
         (dynamo.OptimizedModule if dynamo else (), for_kind(Kind.WRAPPER)),
         (torch.nn.Module, models.MODULE),

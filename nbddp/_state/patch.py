@@ -11,6 +11,7 @@ import contextlib
 import functools
 import io
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -49,7 +50,6 @@ class Patch:
         self.table, self.blobs = table, reader
         self.records = dict(changed)
         self.objects: dict[Key, Any] = {}
-        self.optimizers: list[Any] = []
         #: In the notebook: what could not be patched, and why.
         self.failures: dict[Key, Exception] = {}
         self._lookup, self._all_ranks = lookup, all_ranks
@@ -169,9 +169,9 @@ class Patch:
             record, entry = self.records[key], self.table.entries.get(key)
             if record.kind is not Kind.TENSOR or (storage := self.records.get(record.refs[record.shell[2]])) is None:
                 continue
-            if entry and entry.record and entry.record.kind is Kind.TENSOR:
-                if self.table.in_notebook or entry.record.traits & Trait.GPU:
-                    self._devices[id(storage)] = str(entry.obj.device)
+            known = entry and entry.record and entry.record.kind is Kind.TENSOR
+            if entry and known and (self.table.in_notebook or entry.obj.device.type != "cpu"):
+                self._devices[id(storage)] = str(entry.obj.device)
             elif record.traits & Trait.GPU:
                 self._devices.setdefault(id(storage), devices.own())
 
@@ -307,18 +307,22 @@ class Patch:
 
     def _settle(self) -> None:
         """Put replacements where the old objects were, and tensors on their devices."""
-        if self.optimizers:
-            from nbddp._state.kinds.models import follow_parameters
+        self._swap([(old, self.objects[key]) for key, old in self._replaced.items()])
+        if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized() and self.objects:
+            from nbddp._state.kinds.models import follow_parameters, optimizers_in
 
-            for optimizer in self.optimizers:
+            for optimizer in optimizers_in(self.table):  # its own record is the same, whatever happens to its state
                 follow_parameters(optimizer, self)
-        swaps = [(old, self.objects[key]) for key, old in self._replaced.items()]
+            self._swap([])
+
+    def _swap(self, swaps: list[tuple[Any, Any]]) -> None:
         for storage, device in self._moves.values():
             moved = devices.as_bytes(storage).to(device).untyped_storage()
             swaps.append((storage, moved))
             if key := self.table.keys.get(id(storage)):
                 self.table.put(key, Entry(moved, self.table.entries[key].record))
                 self.objects.setdefault(key, moved)
+        self._moves.clear()
         if swaps:
             self._replaced.clear()
             relink(swaps, self.table)

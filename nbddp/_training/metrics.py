@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections import deque
 from typing import Any
 
@@ -14,6 +15,9 @@ _MOST_WAITING = 1_000_000
 #: What this process has logged and not yet passed on: a name, and a number or a `_Staged` slot.
 _points: deque[tuple[str, Any]] = deque(maxlen=_MOST_WAITING)
 _steps = 0
+_taking = threading.Lock()
+#: A collective is being aborted, so what the GPU works out from here on may be garbage.
+_distrusted = False
 #: In the notebook: the curves of the latest cell that logged anything.
 curves: dict[str, Any] = {}
 #: The next `log` outside a rank begins new curves. Set at the start of each cell.
@@ -39,7 +43,9 @@ class _Staged:
 def log(**metrics: Any) -> None:
     """Record numbers or one-element tensors, as in `log(loss=loss)`. The widget draws their means over the ranks."""
     global _steps, fresh
-    _points.extend([(name, _number(name, value)) for name, value in metrics.items()])
+    points = [(name, _number(name, value)) for name, value in metrics.items()]
+    if not _distrusted:
+        _points.extend(points)
     _steps += 1
     if _host.current.device is None:
         if fresh:
@@ -79,12 +85,32 @@ def steps() -> int:
     return _steps
 
 
+def _arrived() -> int:
+    """How many of the points the GPU has got past."""
+    points = _points.copy()
+    waiting = (isinstance(value, _Staged) and not value.arrived.query() for _, value in points)
+    return next((index for index, waits in enumerate(waiting) if waits), len(points))
+
+
+def distrust_gpu() -> None:
+    """Drop what was logged in steps that the GPU has not made, and all that follows."""
+    global _distrusted
+    _distrusted = True
+    with _taking:
+        for _ in range(len(_points) - _arrived()):
+            _points.pop()
+
+
+def trust_gpu() -> None:
+    global _distrusted
+    _distrusted = False
+
+
 def take(wait: bool) -> dict[str, list[float]]:
     """Remove and return what has been logged; without `wait`, only as far as the GPU has got."""
     taken: dict[str, list[float]] = {}
-    for _ in range(len(_points)):
-        if not wait and isinstance(value := _points[0][1], _Staged) and not value.arrived.query():
-            break
-        name, value = _points.popleft()
-        taken.setdefault(name, []).append(float(value))
+    with _taking:
+        for _ in range(len(_points) if wait else _arrived()):
+            name, value = _points.popleft()
+            taken.setdefault(name, []).append(float(value))
     return taken

@@ -40,14 +40,14 @@ def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[
 
 def _stretches(body: list[ast.stmt], may_debug: bool) -> Iterator[tuple[list[ast.stmt], list[str]]]:
     """Runs of statements, cut where GPU memory may have become free. On the CPU only `del` is worth a cut."""
-    cuts = (ast.Delete, ast.Assign) if _host.current.device != "cpu" else (ast.Delete,)
+    cuts: tuple[type, ...] = (ast.stmt,) if _host.current.device != "cpu" else (ast.Delete,)
     if may_debug:
-        cuts = ()  # type: ignore[assignment]  # stepping would stop at each seam
+        cuts = ()  # stepping would stop at each seam
     stretch: list[ast.stmt] = []
     for statement in body:
         stretch.append(statement)
         if isinstance(statement, cuts):
-            targets = statement.targets  # type: ignore[attr-defined,unused-ignore]
+            targets = getattr(statement, "targets", ())
             yield stretch, [node.id for target in targets for node in ast.walk(target) if isinstance(node, ast.Name)]
             stretch = []
     if stretch:

@@ -16,10 +16,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
+from nbddp._protocol.sizes import free_memory
 from nbddp._state.kinds import attachments, prepared, wrappers
 from nbddp._worker import accelerator
 from nbddp._worker.imports import when_imported
-from nbddp._worker.patching import around, for_this_cell
+from nbddp._worker.patching import around, everywhere, for_this_cell
 
 #: The state that there is, if any, was made by an earlier cell.
 _inherited = False
@@ -32,6 +33,15 @@ def install() -> None:
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(_host.current.device)
     when_imported("accelerate.state", _adapt_state)
     when_imported("accelerate.accelerator", _adapt_accelerator)
+    if accelerator.on_gpu():
+        when_imported("accelerate.utils.modeling", lambda module: everywhere(module, "get_max_memory", _own_memory))
+
+
+def _own_memory(original: Any, max_memory: Any = None) -> Any:
+    """`device_map="auto"` spreads a model over the GPUs that this lists. The others' are not this rank's to fill."""
+    if max_memory is None and os.environ["LOCAL_WORLD_SIZE"] != "1":
+        max_memory = {accelerator.own_index(): accelerator.free_memory(), "cpu": free_memory()}
+    return original(max_memory)
 
 
 def begin_cell() -> None:

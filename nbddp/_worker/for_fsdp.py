@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import OrderedDict
 from typing import Any
@@ -14,9 +13,8 @@ from nbddp import _host
 from nbddp._state.kinds import attachments, sharded, shards
 from nbddp._worker import accelerator
 from nbddp._worker.imports import when_imported
-from nbddp._worker.patching import around
+from nbddp._worker.patching import around, everywhere
 
-_IMPORTERS = ("torch.distributed", "transformers.", "accelerate.")
 #: The modules that tensor parallelism has been applied to, and whether an earlier cell did it.
 _distributed: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 #: For each sharded module, the names of the parameters that the user has been told FSDP knows nothing of.
@@ -25,21 +23,12 @@ _strays: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 def install() -> None:
     when_imported("torch.distributed.fsdp", _adapt)
-    when_imported("torch.distributed.tensor", lambda package: _everywhere(package, "distribute_module", _distribute))
+    when_imported("torch.distributed.tensor", lambda package: everywhere(package, "distribute_module", _distribute))
 
 
 def _adapt(package: Any) -> None:
-    _everywhere(package, "fully_shard", _fully_shard)
+    everywhere(package, "fully_shard", _fully_shard)
     around(package.FullyShardedDataParallel, "__init__", _warn_of_fsdp1)
-
-
-def _everywhere(package: Any, function: str, replacement: Any) -> None:
-    """The notebook's function travels by the name of its home, and libraries may have imported it already."""
-    original = getattr(package, function)
-    around(package, function, replacement)
-    for name, module in list(sys.modules.items()):
-        if name.startswith(_IMPORTERS) and getattr(module, "__dict__", {}).get(function) is original:
-            setattr(module, function, getattr(package, function))
 
 
 def _distribute(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import json
 import queue
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._errors import NbddpError
 from nbddp._worker import recorder
+from nbddp._worker.interrupts import is_updating
+from nbddp._worker.patching import around
 
 _PREFIXES = ("allreduce", "allgather", "_allgather", "all_gather", "alltoall", "all_to_all", "reduce", "_reduce")
 _METHODS = [
@@ -74,6 +77,25 @@ def watch_exchanges() -> None:
     group.recv_anysource = watched("recv", group.recv_anysource, False)
 
 
+def watch_roots() -> None:
+    """For NCCL, which takes ranks that disagree on a root without a word."""
+
+    def watched(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        if args and hasattr(args[-1], "rootRank") and any(tensor.is_cuda for tensor in _tensors(args)):
+            recorder.note_root(self, args[-1].rootRank)
+        return original(self, *args, **kwargs)
+
+    for name in recorder.ROOTED:
+        around(dist.ProcessGroup, name, watched)
+
+
+def meet_members(store: Any, name: str, members: list[int]) -> None:
+    """Before NCCL connects a new group: nothing could free a rank that waits there. The probe looks for this frame."""
+    keys = {member: f"meeting/{name}/{member}" for member in members}
+    store.set(keys[dist.get_rank()], b"")
+    store.wait(list(keys.values()))
+
+
 class Pause:
     """Holds the main thread before its next collective, until the kernel says to go on or to stop."""
 
@@ -82,14 +104,14 @@ class Pause:
         self.paused = self.over = False
 
     def __call__(self, operation: str, group: Any, args: tuple[Any, ...]) -> None:
-        if not self.over:
+        if not self.over and not is_updating(sys._getframe()):  # as ZeRO's step is, when it hands its share round
             self.paused = True
             if self._verdicts.get():
                 raise KeyboardInterrupt
 
     def release(self, action: str) -> None:
         self.over = action != "go"  # the user's handlers may use collectives
-        if self.paused and action != "signal":
+        if self.paused and action in ("go", "stop"):
             self.paused = False
             self._verdicts.put(action == "stop")
 

@@ -6,6 +6,7 @@ The pool owns the default group. A cell's own `init_process_group` and `destroy_
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import os
@@ -26,7 +27,8 @@ from nbddp._protocol import messages as m
 from nbddp._state.kinds import wrappers
 from nbddp._state.relink import relink
 from nbddp._state.table import Entry, Table
-from nbddp._worker import accelerator, recorder
+from nbddp._worker import accelerator, gate, recorder, torch_log
+from nbddp._worker.patching import around
 
 #: A timeout breaks a group for good, and a rank may sit at a breakpoint for days. nbddp keeps its own deadlines.
 _FOREVER = timedelta(days=365)
@@ -45,12 +47,19 @@ class Groups:
         self._former: dict[str, Any] = {}
         self._reported: list[m.Group] = []
         self.broken = False
-        self.suspect = False
+        self._silence = contextlib.ExitStack()
+        #: The groups' counts when the cell began, and its NCCL calls if they were aborted.
+        self._counts_before: dict[str, int] = {}
+        self._aborted_calls: dict[str, m.Calls] = {}
         modules: tuple[Any, ...] = (dist, c10d)
         for module in modules:
             module.init_process_group = functools.wraps(_init)(lambda *a, **k: self._init_again(*a, **k))
             module.destroy_process_group = _destroy_subgroup
         c10d._get_default_timeout = lambda backend: _FOREVER
+        # The default group is bound to its GPU, so `new_group` would split it, and hang unless every rank took part
+        # in that. Under torchrun, code need not: only a group's members may call it, or its backend may be gloo.
+        c10d._get_split_source = lambda pg: None
+        around(c10d, "_new_process_group_helper", _make_group)
         if spec.nodes == 1:
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -73,7 +82,8 @@ class Groups:
             if dist.is_initialized():
                 _destroy()
         self._backend, self._world_size, self._address = order.backend, order.world_size, (order.address, order.port)
-        self.broken = self.suspect = False
+        self.broken = False
+        recorder.begin_generation()
         self.export()
         _backends.load(order.backend)
         if order.plugin and order.backend not in dist.Backend.backend_list:
@@ -84,6 +94,7 @@ class Groups:
             order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=_FOREVER, **options
         )
         self._test()
+        self._silence.close()
         _replay(order.groups, self._spec.rank)
         self._reported = self._subgroups()
         if order.world_size == self._spec.world_size:
@@ -129,22 +140,48 @@ class Groups:
             TORCHELASTIC_USE_AGENT_STORE="True",
         )
 
+    @property
+    def uses_nccl(self) -> bool:
+        return any("nccl" in str(dist.get_backend(group)) for group in list(c10d._world.pg_names))
+
     def abort(self) -> None:
-        """Make every blocked collective on this rank raise. Safe on a side thread, and to repeat."""
+        """Free every blocked collective on this rank. Safe on a side thread, and to repeat."""
         if self.broken or not dist.is_initialized():
             return
+        uses_nccl, self._aborted_calls = self.uses_nccl, self.calls()
         self.broken = True
+        self._silence.enter_context(
+            torch_log.silenced()
+        )  # its threads print a C++ stack for each error that this causes
         groups = dict(c10d._world.pg_names)
         self._former = {name: group for group, name in groups.items()} | self._former
-        backends = {group: str(dist.get_backend(group)) for group in groups}
-        uses_nccl = any("nccl" in backend for backend in backends.values())
-        self.suspect = uses_nccl and recorder.may_have_pending()
-        for group, backend in backends.items():
-            if "gloo" in backend or _is_built_on_gloo(group):
+        for group in groups:
+            if "gloo" in str(dist.get_backend(group)) or _is_built_on_gloo(group):
                 _close_gloo(group)
         _close_store_connections(self._address)
         if uses_nccl:
             accelerator.abort_nccl()
+
+    def begin_cell(self) -> None:
+        self._counts_before, self._aborted_calls = self.counts(), {}
+
+    def calls(self) -> dict[str, m.Calls]:
+        """What this cell has asked of each NCCL group, as far back as the record goes."""
+        if self.broken or not accelerator.on_gpu():
+            return self._aborted_calls
+        counts = self.counts()
+        found: dict[str, m.Calls] = {
+            name: m.Calls(tuple(c10d._world.pg_group_ranks[group]), counts[name], {})
+            for group, name in list(c10d._world.pg_names.items())
+            if dist.get_backend(group) == "nccl"
+        }
+        for operation in recorder.gpu_operations() if counts != self._counts_before else ():
+            calls, number = found.get(operation.group), operation.sequence
+            if calls and not operation.point_to_point and self._counts_before.get(operation.group, 0) < number:
+                calls.latest.update({number: operation.call} if number <= calls.count else {})
+                if operation.pending and calls.aborted_from is None:
+                    calls.aborted_from = number
+        return found
 
     def counts(self) -> dict[str, int]:
         """How much each group has been used. Ranks that stopped in step with each other have the same counts."""
@@ -184,6 +221,14 @@ class Groups:
                 f"init_process_group asked for {wanted}, but the pool's group uses {self._backend}, and is used "
                 "instead. Choose with `%%ddp --backend`."
             )
+
+
+def _make_group(original: Any, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    members = given["global_ranks_in_group"]
+    if members and "nccl" in str(given["backend"]) and dist.get_rank() in members:
+        gate.meet_members(given["store"], given["group_name"], members)
+    return original(*args, **kwargs)
 
 
 def _replay(groups: list[m.Group], rank: int) -> None:
@@ -226,15 +271,11 @@ def _close_gloo(group: Any) -> None:
 
 def _close_store_connections(address: tuple[str, int]) -> None:
     """A rank that waits for others to make a group is blocked on the store, not in a collective."""
-    for name in os.listdir("/dev/fd"):
-        with contextlib.suppress(OSError):
-            connection = socket.socket(fileno=int(name))
-            try:
-                peer = connection.getpeername()
-                if connection.family != socket.AF_UNIX and peer[1] == address[1] and peer[0].endswith(address[0]):
-                    connection.shutdown(socket.SHUT_RDWR)
-            finally:
-                connection.detach()
+    process: Any = psutil.Process()
+    for connection in (getattr(process, "net_connections", None) or process.connections)("tcp"):
+        if connection.raddr and connection.raddr.port == address[1] and connection.raddr.ip.endswith(address[0]):
+            # Not through a Python socket: making one sets the descriptor's mode by `socket.setdefaulttimeout`.
+            ctypes.CDLL(None).shutdown(connection.fd, int(socket.SHUT_RDWR))
 
 
 def _interface_of(address: str) -> str | None:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections.abc import Callable
 
 from nbddp._protocol import messages as m
 from nbddp._training import metrics
-from nbddp._worker import bars, probe
+from nbddp._worker import accelerator, bars, probe
 from nbddp._worker.console import Console
+from nbddp._worker.rescue import Rescue
 
 _EVERY = 0.2
 
 
 class Heartbeat:
-    def __init__(self, rank: int, console: Console) -> None:
-        self._rank, self._console = rank, console
+    def __init__(self, rank: int, console: Console, is_ending: Callable[[], bool], rescue: Rescue) -> None:
+        self._rank, self._console, self._is_ending, self._rescue = rank, console, is_ending, rescue
         self._probe = probe.Probe()
         self._active = threading.Event()
         self._cell = 0
@@ -50,7 +52,7 @@ class Heartbeat:
             self._cell, self._rate, self._logged = status.cell, None, (time.monotonic(), metrics.steps())
             self._probe.reset()
         if status.state in ("running", "breakpoint", "input"):
-            status.stack, wait = self._probe.sample()
+            status.stack, wait = self._probe.sample(self._is_ending() and accelerator.on_gpu())
             if wait and status.state == "running":
                 status.state, status.wait = "waiting", wait
         if status.state in ("waiting", "returning", "done", "failed"):
@@ -59,7 +61,11 @@ class Heartbeat:
         status.bars = [m.printable(text) for text in bars.texts()]
         status.progress, rate = bars.progress()
         status.rate = rate or self._logging_rate()
-        status.metrics = metrics.take(wait=False)
+        if self._is_ending() and accelerator.on_gpu():
+            working = "the work that is queued on its GPU" if self._probe.gpu_is_working() else ""
+            status.gpu_work = "a copy of its GPU's memory" if self._rescue.busy else working
+        with accelerator.looking() as allowed:
+            status.metrics = metrics.take(wait=False) if allowed or not accelerator.on_gpu() else {}
         return status
 
     def _logging_rate(self) -> float | None:

@@ -1,4 +1,8 @@
-"""Decides where a stop may land on a rank: in the user's code, and never in nbddp's bookkeeping."""
+"""Decides where a stop may land on a rank.
+
+It lands in the user's code, and never in nbddp's bookkeeping, in a change of mode or in an optimizer's update. And it
+lands only on a GPU that has run dry and been mended, so that `except` and `finally` never see garbage.
+"""
 
 from __future__ import annotations
 
@@ -6,55 +10,65 @@ import contextlib
 import dis
 import faulthandler
 import itertools
+import os
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
-from nbddp._protocol.conventions import INSIST
+import torch
+from torch.utils.data import get_worker_info
+
+from nbddp._protocol.conventions import INSIST, NUDGE
 
 _MOMENT, _MOST_PUT_OFF = 0.005, 20
+#: How long a SIGINT from outside waits for the kernel to say that it had the same one.
+_WORD_FROM_KERNEL = 0.5
+#: Code that swallows the stop gets this many more, this far apart.
+_MOST_INSISTED, _INSIST_EVERY = 2, 0.5
+_TO_ANSWER = 1.0
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 
 
 class Interrupts:
     def __init__(self, faults: int) -> None:
-        #: The latest cell that the kernel has asked to stop.
-        self.stopped = 0
+        #: Waits for the GPU, and mends it if it was aborted.
+        self.settle: Callable[[], None] = lambda: None
+        self.needs_mending: Callable[[], bool] = lambda: False
         #: Called for an insistent stop that lands outside the user's code.
         self.otherwise: Callable[[], None] = lambda: None
-        self._open = False
-        self._cell = self._put_off = 0
-        signal.signal(INSIST, self._on_signal)
+        #: Ends the cell from under code that will not end. It does not return.
+        self.abandon: Callable[[Any], None] = lambda frame: None
+        #: The latest cell that the kernel is ending, and the latest that it has told to raise, or to end at any cost.
+        self.ending = self.stopped = self._forced = 0
+        #: The cell is running, and the main thread is not in nbddp's bookkeeping just now.
+        self._running = self._open = False
+        self._cell = self._put_off = self._insisted = 0
+        self._answered = self._taken_over = False
+        self._pid = os.getpid()
+        #: Why NUDGE was sent: each is a handler to run on the main thread.
+        self._nudges: list[Callable[[Any], None]] = []
+        signal.signal(NUDGE, self._on_nudge)
+        signal.signal(INSIST, lambda _, frame: self._insist(frame))
         faulthandler.register(INSIST, faults, all_threads=True, chain=True)
         self.restore()
 
     def restore(self) -> None:
         """A cell's own handlers end with it, as in ipykernel. Lightning's would make later cells ignore SIGINT."""
-        signal.signal(signal.SIGINT, self._on_signal)
+        signal.signal(signal.SIGINT, self._on_sigint)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
-    def _on_signal(self, signum: int, frame: Any) -> None:
-        if self._open and self._put_off < _MOST_PUT_OFF and _is_switching_modes(frame):
-            self._put_off += 1
-            threading.Timer(_MOMENT, self._again, (signum, self._cell)).start()
-        elif self._open:
-            raise KeyboardInterrupt
-        elif signum == INSIST:
-            self.otherwise()
-
-    def _again(self, signum: int, cell: int) -> None:
-        if self._open and self._cell == cell:
-            signal.pthread_kill(threading.main_thread().ident or 0, signum)
-
     def allow(self, cell: int) -> None:
-        self._open, self._cell, self._put_off = True, cell, 0
+        self._running = self._open = True
+        self._cell, self._put_off, self._insisted = cell, 0, 0
         if self.stopped == cell:  # the signal came before the cell had begun
             raise KeyboardInterrupt
 
     def forbid(self) -> None:
-        self._open = False
+        self._running = self._open = False
 
     @contextlib.contextmanager
     def forbidden(self) -> Iterator[None]:
@@ -63,6 +77,131 @@ class Interrupts:
             yield
         finally:
             self._open = before
+        self._mend(None)  # the block may have been what waited for the GPU
+
+    # From the channel's thread.
+
+    def interrupt(self, cell: int) -> None:
+        """By SIGINT, so that a handler of the user's sees it."""
+        self.ending = self.stopped = cell
+        _signal_main(signal.SIGINT)
+
+    def force(self, cell: int) -> None:
+        self._forced, self._answered = cell, False
+        self._nudge(self._insist)
+        timer = threading.Timer(_TO_ANSWER, self._take_over)
+        timer.daemon = True
+        timer.start()
+
+    def _take_over(self) -> None:
+        """The main thread is in a call that no signal ends. If that has let go of the GIL, its state can be had."""
+        if self._open and not self._answered:
+            self._taken_over = True
+            self.abandon(sys._current_frames()[threading.main_thread().ident or 0])
+
+    def have_mended(self) -> None:
+        """The main thread mends the GPU before it does anything else, whatever the cell has done with SIGINT."""
+        self._nudge(self._mend)
+
+    # On the main thread, between any two instructions.
+
+    def _nudge(self, handler: Callable[[Any], None]) -> None:
+        self._nudges.append(handler)
+        _signal_main(NUDGE)
+
+    def _on_nudge(self, signum: int, frame: Any) -> None:
+        self._answered = True
+        if self._taken_over:  # the call has returned after all, and must change nothing more
+            threading.Event().wait()
+        if self._nudges:
+            handler = self._nudges.pop(0)
+            if self._nudges:  # this one may raise
+                _signal_main(NUDGE)
+            handler(frame)
+
+    def _later(self, seconds: float, handler: Callable[[Any], None]) -> None:
+        cell = self._cell
+        timer = threading.Timer(seconds, self._nudge, [lambda f: handler(f) if self._cell == cell else None])
+        timer.daemon = True
+        timer.start()
+
+    def _on_sigint(self, signum: int, frame: Any) -> None:
+        if os.getpid() != self._pid:
+            if get_worker_info() is None:  # a loader ends its own workers, and fails if they go first
+                raise KeyboardInterrupt
+        elif self._open and (self.stopped == self._cell or not self._kernel_had_it_too()):
+            self._raise(frame)
+
+    def _kernel_had_it_too(self) -> bool:
+        """VS Code's stop button signals every descendant. The kernel then ends the cell, as for any other press."""
+        deadline = time.monotonic() + _WORD_FROM_KERNEL
+        while self.ending != self._cell and time.monotonic() < deadline:
+            time.sleep(_MOMENT)
+        return self.ending == self._cell
+
+    def _raise(self, frame: Any) -> None:
+        if not self._open:
+            return
+        if is_updating(frame) or (self._put_off < _MOST_PUT_OFF and _is_switching_modes(frame)):
+            self._put_off += not is_updating(frame)
+            self._later(_MOMENT, self._raise_once)
+            return
+        self._settle_and_raise()
+
+    def _settle_and_raise(self) -> NoReturn:
+        with self.forbidden():
+            self.settle()
+        raise KeyboardInterrupt
+
+    def _raise_once(self, frame: Any) -> None:
+        if not _is_cleaning_up():
+            self._raise(frame)
+
+    def _mend(self, frame: Any) -> None:
+        if self._open and self.needs_mending():
+            self._settle_and_raise()  # what the interrupted call returned may be garbage
+
+    def _insist(self, frame: Any) -> None:
+        """Code that is dealing with the stop may take its time. Code that has swallowed it is ended."""
+        if not self._running:
+            self.otherwise()
+            return
+        self._later(_INSIST_EVERY, lambda frame: self._insist(frame) if self._running else None)
+        if not self._open or (self._forced != self._cell and (_is_cleaning_up() or is_updating(frame))):
+            return
+        self._insisted += 1
+        if self._insisted > _MOST_INSISTED:
+            self.abandon(frame)
+        self._raise(frame)
+
+
+def _signal_main(signum: int) -> None:
+    signal.pthread_kill(threading.main_thread().ident or 0, signum)
+
+
+def involves(error: BaseException | None, kinds: Any) -> bool:
+    for _ in range(10):
+        if error is None or isinstance(error, kinds):
+            return error is not None
+        error = error.__context__
+    return False
+
+
+def _is_cleaning_up() -> bool:
+    return involves(sys.exc_info()[1], KeyboardInterrupt)
+
+
+def is_optimizer_code(frame: Any) -> bool:
+    return bool(frame.f_code.co_filename.startswith(_OPTIMIZERS))
+
+
+def is_updating(frame: Any) -> bool:
+    """Raising here would leave half of the parameters a step ahead. That is not so in a step's closure."""
+    for caller, _ in traceback.walk_stack(frame) if frame else ():
+        if caller.f_code.co_name == "wrapper" and is_optimizer_code(caller):
+            given = (*caller.f_locals.get("args", ())[1:], *caller.f_locals.get("kwargs", {}).values())
+            return not (torch.is_grad_enabled() and any(map(callable, given)))
+    return False
 
 
 def _is_switching_modes(frame: Any) -> bool:

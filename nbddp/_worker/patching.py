@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
+_IMPORTERS = ("torch.distributed", "transformers.", "accelerate.")
 _before: dict[str, str | None] = {}
 
 
@@ -19,6 +21,16 @@ def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
             return replacement(original, *args, **kwargs)
 
         setattr(owner, name, staticmethod(patched) if isinstance(vars(owner).get(name), staticmethod) else patched)
+
+
+def everywhere(package: Any, function: str, replacement: Callable[..., Any]) -> None:
+    """The notebook's function travels by the name of its home, and libraries may have imported it already."""
+    original = getattr(package, function)
+    around(package, function, replacement)
+    for name, module in list(sys.modules.items()):
+        for alias, value in list(getattr(module, "__dict__", {}).items()) if name.startswith(_IMPORTERS) else ():
+            if value is original:
+                setattr(module, alias, getattr(package, function))
 
 
 def for_this_cell(*variables: str) -> Callable[..., Any]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import math
 import os
 import sys
 import threading
@@ -21,14 +22,18 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from nbddp._protocol.messages import Frame, Wait
-from nbddp._worker import gate, recorder, tracebacks
+from nbddp._state.kinds import wrappers
+from nbddp._worker import accelerator, gate, recorder, tracebacks
 
 _TORCH = os.path.dirname(torch.__file__)
 _COMMUNICATING = (f"{_TORCH}/distributed/", f"{_TORCH}/nn/parallel/")
 _MAYBE_COMMUNICATING = (f"{_TORCH}/autograd/", f"{_TORCH}/_ops.py")
+_SYNCHRONIZING = (f"{_TORCH}/cuda/", f"{_TORCH}/accelerator/")
 _EXCHANGES = frozenset({"send", "recv", "isend", "irecv", "batch_isend_irecv"})
 _MAKING_A_GROUP = frozenset({"_new_process_group_helper", "_store_based_barrier"})
 _IDLE = 0.05  # of one core
+#: Elements a second. NCCL spins while it waits, so only time tells a large collective from one that is stuck.
+_SLOWEST_LINK = 1e7
 
 
 class Probe:
@@ -37,6 +42,7 @@ class Probe:
         clock = getattr(time, "pthread_getcpuclockid", None)
         self._clock = clock(self._main) if clock else time.CLOCK_PROCESS_CPUTIME_ID
         self._position: object = None
+        self._moved = 0.0
         self._times = (0.0, 0.0, 0.0)
         self._waited: deque[bool] = deque(maxlen=24)
 
@@ -48,28 +54,40 @@ class Probe:
     def waiting_share(self) -> float:
         return sum(self._waited) / len(self._waited) if self._waited else 0.0
 
-    def sample(self) -> tuple[list[Frame], Wait | None]:
+    def sample(self, ending: bool) -> tuple[list[Frame], Wait | None]:
         top = sys._current_frames()[self._main]
         times = (time.monotonic(), time.clock_gettime(self._clock), time.process_time())
         wall, thread, process = (now - before for now, before in zip(times, self._times, strict=True))
-        progress, pending = recorder.progress()
-        position = (id(top), top.f_code, top.f_lasti, progress)
+        progress = recorder.progress()
+        position = (id(top), top.f_code, top.f_lasti, progress.mark)
         still, self._position, self._times = position == self._position, position, times
+        self._moved = self._moved if still else times[0]
         file = top.f_code.co_filename
         certain = file.startswith(_COMMUNICATING) or _is_wait_call(top.f_code, top.f_lasti)
         certain |= top.f_code is finish_collectives.__code__
-        possible = pending and file.startswith(_MAYBE_COMMUNICATING)
+        possible = progress.on_host and file.startswith(_MAYBE_COMMUNICATING)
         wait = None
         if still and dist.is_initialized():
-            wait = _wait_of(top, certain or (possible and thread < wall * _IDLE), process < wall * _IDLE, pending)
-        self._waited.append(certain or possible or wait is not None)
+            blocked = certain or (possible and thread < wall * _IDLE)
+            wait = _wait_on_host(top, blocked, process < wall * _IDLE) or _wait_on_gpu(
+                top, times[0] - self._moved, ending
+            )
+        # NCCL's host never waits in a collective, so where it is says nothing of which rank is late.
+        in_collective = progress.on_gpu or (progress.on_host and certain) if accelerator.on_gpu() else certain
+        self._waited.append(in_collective or possible or wait is not None)
         return tracebacks.stack_of(top), wait
+
+    def gpu_is_working(self) -> bool:
+        """Whether the GPU has work of its own to do, rather than nothing, or a collective to wait in."""
+        if not _needs_gpu(sys._current_frames()[self._main], _SYNCHRONIZING):
+            return False
+        return not any(operation.pending and operation.reached for operation in recorder.gpu_operations())
 
 
 def finish_collectives() -> None:
     """An asynchronous collective that no other rank joins would otherwise pair up with one of the next cell's."""
     pause = 0.00005
-    while recorder.progress()[1]:
+    while recorder.progress().on_host:
         time.sleep(pause := min(pause * 2, 0.1))
         if pause < 0.001:  # the record lags a little behind the collective, and reading all of it takes milliseconds
             continue
@@ -83,7 +101,7 @@ def issued() -> dict[str, dict[int, str]]:
     found: dict[str, dict[int, str]] = {name: {} for name in list(c10d._world.pg_names.values())}
     for operation in recorder.operations():
         if not operation.point_to_point and operation.group in found:
-            found[operation.group][operation.sequence] = operation.name
+            found[operation.group][operation.sequence] = operation.call
     return found
 
 
@@ -92,12 +110,14 @@ def _members(name: str) -> tuple[int, ...]:
     return tuple(c10d._world.pg_group_ranks.get(next(groups, None), ()))  # type: ignore[arg-type]
 
 
-def _wait_of(top: FrameType, blocked: bool, idle: bool, pending: bool) -> Wait | None:
+def _wait_on_host(top: FrameType, blocked: bool, idle: bool) -> Wait | None:
     frames = [frame for frame, _ in traceback.walk_stack(top)]
     for frame in frames[:2]:
         if frame.f_code is gate.Strict.wait_for_others.__code__:
             name = frame.f_locals["group"].group_name
             return Wait(frame.f_locals["operation"], name, _members(name), idle=idle)
+    if top.f_code is gate.meet_members.__code__:
+        return Wait("new_group", "", tuple(top.f_locals["members"]), idle=idle)
     in_c10d = top.f_code.co_filename == c10d.__file__
     # From torch 2.14, the backend is made one call further in.
     if in_c10d and (making := [frame for frame in frames[:3] if frame.f_code.co_name in _MAKING_A_GROUP]):
@@ -106,24 +126,47 @@ def _wait_of(top: FrameType, blocked: bool, idle: bool, pending: bool) -> Wait |
     if in_c10d and top.f_code.co_name == "monitored_barrier":  # made of sends and receives, which leave no record
         name = (top.f_locals.get("group") or dist.group.WORLD).group_name  # type: ignore[union-attr]
         return Wait("monitored_barrier", name, _members(name), idle=idle)
-    if not (blocked or pending):
+    if not blocked:
         return None
-    unfinished = [] if in_c10d and top.f_code.co_name in _EXCHANGES else [o for o in recorder.operations() if o.pending]
-    # NCCL blocks the GPU's queue, and the rank then waits wherever it next needs a result.
-    first = next((operation for operation in unfinished if blocked or operation.on_gpu), None)
-    if first and not first.point_to_point:
+    exchanging = in_c10d and top.f_code.co_name in _EXCHANGES
+    unfinished = [operation for operation in recorder.operations() if operation.pending]
+    on_host = [operation for operation in unfinished if not operation.on_gpu and not exchanging]
+    if on_host and not (first := on_host[0]).point_to_point:
         detail = _purpose(frames, first.name)
-        return Wait(
-            first.name, first.group, _members(first.group), first.sequence, (), detail, idle and not first.on_gpu
-        )
-    if gate.last_exchange and (
-        first or (in_c10d and top.f_code.co_name in _EXCHANGES) or (idle and _is_wait_call(top.f_code, top.f_lasti))
-    ):
+        return Wait(first.name, first.group, _members(first.group), first.sequence, (), detail, idle)
+    awaiting = idle and _is_wait_call(top.f_code, top.f_lasti) and not unfinished
+    if gate.last_exchange and (on_host or exchanging or awaiting):
         operation, group, peer = gate.last_exchange[0]
-        exact = in_c10d or (first is not None and len(unfinished) == 1)
+        exact = in_c10d or len(on_host) == 1
         peers = () if peer is None else (peer,)
-        return Wait(operation, group, _members(group), 0, peers, "" if exact else "asynchronous", idle and not first)
+        return Wait(operation, group, _members(group), 0, peers, "" if exact else "asynchronous", idle and not on_host)
     return None
+
+
+def _needs_gpu(top: FrameType, waiting_files: tuple[str, ...]) -> bool:
+    """An asynchronous collective holds up no other work, so a host that stands still is then doing something else."""
+    waits_for_all = top.f_code.co_filename.startswith(waiting_files)
+    return accelerator.on_gpu() and (waits_for_all or accelerator.has_queued_work())
+
+
+def _wait_on_gpu(top: FrameType, seconds: float, ending: bool) -> Wait | None:
+    """NCCL blocks the GPU's queue, and the host then waits wherever it next needs a result."""
+    # A barrier synchronizes too. Once the cell is ending, nobody will join a collective on another stream either.
+    held_up = ending or _needs_gpu(top, (*_SYNCHRONIZING, c10d.__file__))
+    inside = [o for o in recorder.gpu_operations() if o.pending and o.reached] if held_up else []
+    if not inside:
+        return None
+    first, members = inside[0], _members(inside[0].group)
+    idle = seconds > sum(map(math.prod, first.shapes)) / _SLOWEST_LINK
+    if first.point_to_point:
+        peers = () if first.peer is None else members[first.peer : first.peer + 1]
+        return Wait(
+            first.name, first.group, members, 0, peers, "" if peers and not inside[1:] else "asynchronous", idle
+        )
+    detail = _purpose([frame for frame, _ in traceback.walk_stack(top)], first.name)
+    if not detail and first.name == "all_reduce" and wrappers.live_wrappers():
+        detail = "training"  # the host has long left the call, so whether it was DDP's cannot be seen
+    return Wait(first.name, first.group, members, first.sequence, (), detail, idle, first.call)
 
 
 @functools.lru_cache(maxsize=256)

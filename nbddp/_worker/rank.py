@@ -17,9 +17,10 @@ import queue
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Any
+from types import FrameType, TracebackType
+from typing import Any, NoReturn
 
 import torch
 
@@ -38,10 +39,12 @@ from nbddp._worker import (
     execute,
     frameworks,
     gate,
+    leaving,
     measure,
     probe,
     shell,
     shipped,
+    torch_log,
     tracebacks,
     variables,
 )
@@ -50,8 +53,10 @@ from nbddp._worker.debugger import Debugger, Quit
 from nbddp._worker.group import Groups
 from nbddp._worker.heartbeat import Heartbeat
 from nbddp._worker.imports import Reloader, when_imported
-from nbddp._worker.interrupts import Interrupts
+from nbddp._worker.interrupts import Interrupts, involves, is_optimizer_code
 from nbddp._worker.randomness import Randomness
+from nbddp._worker.releasing import after_conversions
+from nbddp._worker.rescue import Rescue
 
 _IDLE_AFTER = 0.2
 _EPOCHS = 1 << 16  # per cell; the kernel's own come from the upper half
@@ -78,8 +83,10 @@ class Rank:
         self._spec, self._shell = spec, load()
         self._orders: queue.SimpleQueue[tuple[m.Message, list[File]]] = queue.SimpleQueue()
         self._supplies: queue.SimpleQueue[tuple[m.Supply, list[File]]] = queue.SimpleQueue()
+        self._rescue = Rescue(lambda storage: id(storage) in self._variables.table.keys)
         self._interrupts = Interrupts(faults)
-        self._interrupts.otherwise = self._interrupt_pickling
+        self._interrupts.otherwise, self._interrupts.abandon = self._interrupt_pickling, self._abandon
+        self._interrupts.settle, self._interrupts.needs_mending = self._rescue.settle, lambda: self._rescue.is_due
         self._console = Console(spec.device, lambda message: self._link.send(message))
         self._console.install()
         self._shell.display_pub.send = self._console.display
@@ -89,21 +96,35 @@ class Rank:
         self._debugger = Debugger(self._console, spec.rank, self._need)
         self._debugger.install()
         self._randomness, self._reloader = Randomness(spec.rank), Reloader()
-        self._heartbeat = Heartbeat(spec.rank, self._console)
+        is_ending = lambda: self._interrupts.ending == self._console.cell  # noqa: E731
+        self._heartbeat = Heartbeat(spec.rank, self._console, is_ending, self._rescue)
+        self._order = m.Run(0, "cell")
+        self._grad_enabled = True
         self._hooks = contextlib.ExitStack()
         self._pause: gate.Pause | None = None
         self._steering = threading.Lock()  # a cell does not end in the middle of a pause or an abort
         self._traceback: TracebackType | None = None
-        self._failed_last = False
+        self._failed_last = self._torn = False
         self._ambient: dict[str, bytes] | None = None
         self._link = Link(channel, self._on_message)
 
     def serve(self) -> None:
         self._groups.export()
-        gpu_id = accelerator.claim(self._spec.device)
+        try:
+            gpu_id = accelerator.claim(self._spec.device)
+        except RuntimeError as error:
+            self._link.send(m.Joined(tracebacks.failure_of(error)))
+            self._take_orders()
+        if accelerator.on_gpu():
+            self._rescue.steps.install()
+            gate.watch_roots()
+            after_conversions(lambda: self._release([]) if self._console.state == "running" else None)
         guards.install()
         frameworks.install()
         self._link.send(m.Ready(os.getpid(), gpu_id))
+        self._take_orders()
+
+    def _take_orders(self) -> NoReturn:
         while True:
             self._obey(*self._next_order())
 
@@ -130,20 +151,34 @@ class Rank:
             case m.Passable() if message.owner != self._spec.rank:
                 self._debugger.passable.add(message.place)
             case m.Hold() if message.cell == self._console.cell and self._console.state == "running":
+                self._interrupts.ending = message.cell
                 if self._pause is None:
                     self._pause = self._hooks.enter_context(gate.before_collectives(gate.Pause()))
                 self._link.send(m.Held(message.cell, self._pause.paused, self._groups.counts()))
             case m.Release():
-                self._interrupts.stopped = 0 if message.action == "go" else message.cell
-                if self._pause:
-                    self._pause.release(message.action)
+                self._obey_release(message)
             case m.Abort():
-                self._groups.abort()
+                self._abort()
             case m.Run():
                 self._debugger.passable = set()
                 self._orders.put((message, files))
             case _:
                 self._orders.put((message, files))
+
+    def _obey_release(self, order: m.Release) -> None:
+        if self._pause:
+            self._pause.release(order.action)
+        if order.action == "interrupt":
+            self._interrupts.interrupt(order.cell)
+        elif order.action == "force":
+            self._interrupts.force(order.cell)
+
+    def _abort(self) -> None:
+        self._interrupts.ending = self._console.cell
+        if self._groups.broken or not self._groups.uses_nccl:
+            self._groups.abort()
+        else:
+            self._rescue.around(self._groups.abort, self._interrupts.have_mended)
 
     def _obey(self, order: m.Message, files: list[File]) -> None:
         match order:
@@ -163,14 +198,19 @@ class Rank:
                 self._variables.forget(order.keys)
             case m.Rename():
                 self._variables.table.rename(order.keys)
+            case m.Leave():
+                leaving.leave(self._variables.drop_all)
 
     def _run(self, order: m.Run, files: list[File]) -> None:
         console = self._console
         console.begin(order.cell)
+        self._order = order
+        self._groups.begin_cell()
         console.state, console.guards = "receiving", frozenset(order.guards)
         self._heartbeat.begin()
         if order.mode != "debug":
             self._traceback = None
+            self._rescue.begin_cell()
             if self._failed_last:
                 gc.collect()  # what its frames held: GPU memory, and loaders whose workers new ones would inherit
         received, failed = False, True
@@ -194,6 +234,7 @@ class Rank:
 
     def _receive(self, order: m.Run, files: list[File]) -> None:
         self._groups.export()
+        accelerator.make_current()
         ambient.apply(order.ambient, when_imported)
         shipped.install(order.ambient)
         self._reloader.reload(json.loads(order.ambient.get("reloaded", b"[]")), "autoreload" in order.ambient)
@@ -231,6 +272,7 @@ class Rank:
             self._hooks.enter_context(position.left_alone())
         guards.begin_cell()
         frameworks.begin_cell()
+        self._grad_enabled = torch.is_grad_enabled()
         self._interrupts.allow(order.cell)
         with measure.measured(namespace, order.roots) if order.measure else contextlib.nullcontext():
             if order.mode == "cell":
@@ -255,9 +297,8 @@ class Rank:
         self._shell.events.trigger("post_execute")  # shows the figures that are still open
 
     def _release(self, names: list[str]) -> None:
-        if names:
-            with self._interrupts.forbidden():
-                self._variables.release_orphans(names)
+        with self._interrupts.forbidden():
+            self._variables.releasing.release(names)
 
     def _fail(self, order: m.Run, error: BaseException) -> None:
         self._debugger.reset()
@@ -266,20 +307,43 @@ class Rank:
             failure = tracebacks.failure_of(error.__cause__)
             failure.hint = f"`{error.name}` could not be rebuilt on the ranks, so the cell did not run."
         # Frameworks turn an interrupt into `sys.exit`, and a broken group turns it into an error.
-        interrupted = _involves(error, KeyboardInterrupt)
-        kind: Any = "quit" if _involves(error, (Quit, bdb.BdbQuit)) else "interrupted" if interrupted else "error"
+        interrupted = involves(error, KeyboardInterrupt)
+        kind: Any = "quit" if involves(error, (Quit, bdb.BdbQuit)) else "interrupted" if interrupted else "error"
         if kind == "error" and order.mode != "debug":
             self._traceback = error.__traceback__
+            *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+            self._torn = is_optimizer_code(innermost) and innermost.f_code.co_name != "__init__"
         flush_streams()
         self._link.send(m.Failed(order.cell, failure, kind))
         self._shell.events.trigger("post_execute")
 
-    def _report(self, order: m.Run, received: bool, failed: bool) -> None:
-        self._interrupts.restore()
+    def _abandon(self, frame: FrameType) -> NoReturn:
+        """On top of code that swallows every exception, or beside code that is blocked. That code never goes on."""
+        self._interrupts.forbid()
+        accelerator.make_current()
+        torch.set_grad_enabled(self._grad_enabled)
+        failure = m.Failure("KeyboardInterrupt", "", tracebacks.stack_of(frame))
+        self._link.send(m.Failed(self._order.cell, failure, "interrupted"))
+        self._report(self._order, received=self._ambient is not None, failed=True, abandoned=True)
+        self._take_orders()
+
+    def _die_of(self, error: RuntimeError) -> NoReturn:
+        """CUDA is unusable in this process from now on, so have it replaced."""
+        flush_streams()
+        self._link.send(m.Failed(self._order.cell, tracebacks.failure_of(error), "fatal"))
+        self._link.drain()
+        os._exit(70)
+
+    def _report(self, order: m.Run, received: bool, failed: bool, abandoned: bool = False) -> None:
+        if not abandoned:
+            self._interrupts.restore()
         try:
             accelerator.synchronize()
-        except RuntimeError:  # CUDA is unusable in this process from now on, so have it replaced
-            os._exit(70)
+            with self._steering:  # an abort that is under way comes first
+                accelerator.synchronize()
+                self._rescue.mend()
+        except RuntimeError as error:
+            self._die_of(error)
         with self._steering:
             self._console.state, self._pause = "returning", None
             self._hooks.close()
@@ -288,12 +352,15 @@ class Rank:
         bars.forget()
         self._heartbeat.send_last_metrics()
         self._reloader.note_new_modules()
-        report = m.Report(order.cell, received, groups=self._groups.changed_subgroups())
+        report = m.Report(order.cell, received, groups=self._groups.changed_subgroups(), abandoned=abandoned)
         if received and self._ambient is not None:
             before, self._ambient = self._ambient, ambient.snapshot(preferences=False)
             report.ambient = ambient.difference(self._ambient, before) | self._randomness.end()
-            report.changes = self._variables.report(order.roots, set(order.attributes))
-        report.broken, report.suspect = self._groups.broken, self._groups.suspect
+            with torch_log.silenced():  # on a full GPU, it warns of each fingerprint that falls back to the CPU
+                report.changes = self._variables.report(order.roots, set(order.attributes), self._rescue.is_spoilt)
+        report.broken, report.calls = self._groups.broken, self._groups.calls()
+        report.condition = max(self._rescue.condition, m.Condition.TORN if self._torn else m.Condition.CLEAN)
+        report.steps, self._torn = self._rescue.steps.queued, False
         report.counts, report.wrappers = self._groups.counts(), bool(wrappers.live_wrappers())
         flush_streams()
         ctypes.CDLL(None).fflush(None)
@@ -325,11 +392,3 @@ class Rank:
         if name not in self._shell.user_ns:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return self._shell.user_ns[name]
-
-
-def _involves(error: BaseException | None, kinds: Any) -> bool:
-    for _ in range(10):
-        if error is None or isinstance(error, kinds):
-            return error is not None
-        error = error.__context__
-    return False

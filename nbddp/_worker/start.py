@@ -26,6 +26,11 @@ _DEFAULTS = {
     "TORCH_FR_BUFFER_SIZE": "512",  # the flight recorder tells what a rank waits in
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # nbddp aborts collectives itself
     "TORCH_NCCL_ENABLE_MONITORING": "0",  # the monitor would kill a rank that sits at a breakpoint
+    "TORCH_NCCL_ENABLE_TIMING": "1",  # tells a GPU that is stuck in a collective from one that has yet to reach it
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # the watchdog would crash a rank before it can name a device-side assertion
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",  # with the next: the watchdog would sleep for a minute after an error
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "10",
+    "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",  # about a choice that was nbddp's
 }
 _LINE_BUFFERED = 1
 
@@ -57,7 +62,7 @@ def become_rank(spec: m.RankSpec, fds: list[int], forked: bool = True) -> None:
     blas = load()
     import torch
 
-    from nbddp._worker import accelerator, rank
+    from nbddp._worker import accelerator, leaving, rank
 
     if forked and spec.device != "cpu" and accelerator.in_bad_fork():
         for fd in fds:
@@ -70,6 +75,9 @@ def become_rank(spec: m.RankSpec, fds: list[int], forked: bool = True) -> None:
     faulthandler.enable(faults)
     signal.signal(INSIST, lambda *_: None)
     gc.enable()
+    os.environ.update(spec.env)
+    if forked:
+        leaving.disown_inherited()
     if sys.platform == "linux":  # only a forked loader worker knows the notebook's classes
         multiprocessing.set_start_method("fork", force=True)
     if "OMP_NUM_THREADS" not in os.environ:

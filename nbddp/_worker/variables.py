@@ -9,7 +9,7 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +24,7 @@ from nbddp._state.patch import Patch
 from nbddp._state.scan import Scan, import_submodules, source_texts
 from nbddp._state.table import UNBOUND, Namespace, Table
 from nbddp._worker import accelerator
+from nbddp._worker.releasing import Releasing
 
 
 class Variables:
@@ -36,9 +37,7 @@ class Variables:
         self.untidy = False
         self._before: dict[str, int] = {}
         self._sources: dict[bytes, blobs.Source] = {}
-        self._released: list[Key] = []
-        #: What released objects referred to. No name may lead to these now, yet the notebook needs their changes.
-        self._adrift: set[Key] = set()
+        self.releasing = Releasing(self.table)
         self._epoch = self._supplies = 0
         self._supplied: set[str] = set()
         self._step_hooks: list[Any] = []
@@ -85,7 +84,7 @@ class Variables:
                 if wrappers.is_outdated(wrapper):
                     wrappers.rewrap(wrapper)
         if accelerator.on_gpu():
-            self._release_gradients()
+            self.releasing.begin_on_gpu()
             self._follow_moves()
 
     def _identities(self) -> dict[str, int]:
@@ -97,18 +96,19 @@ class Variables:
         value = self.namespace.variables.get(name, UNBOUND)
         return self._before.get(name, id(UNBOUND)) == id(value)
 
-    def report(self, roots: Iterable[str], attributes: set[str]) -> bytes:
+    def report(self, roots: Iterable[str], attributes: set[str], is_spoilt: Callable[[Any], bool]) -> bytes:
         names = {name for name, _ in self._before.items() ^ self._identities().items() if not self.is_untouched(name)}
         names = {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
         self._epoch += 1
+        self.releasing.end()
         self.scan = scan = Scan(self.table, self._epoch)
         try:
             scan.visit(sorted(names.union(roots, self._supplied)), also_former=True)
-            scan.visit(sorted(self._adrift & self.table.entries.keys(), key=str), also_former=True)
+            scan.visit(sorted(self.releasing.adrift & self.table.entries.keys(), key=str), also_former=True)
             if scan.blind:
                 scan.visit(list(self.table.entries), also_former=True)
         finally:
-            self.scan, self._adrift = None, set()
+            self.scan, self.releasing.adrift = None, set()
         refusals.spread_failures(scan)
         changed = scan.changes()
         changed = refusals.without_orphans(scan, changed) if scan.failures else changed
@@ -118,10 +118,12 @@ class Variables:
                 self.table.entries[key].obj = None
         inline, rest = blobs.take_inline(scan.sources_of(changed).values())
         self._sources = {source.blob.digest: source for source in rest}
-        released, self._released = self._released, []
+        released, self.releasing.released = self.releasing.released, []
         submodules, sources = scan.submodules(attributes), source_texts(changed.values())
         changes = Changes(list(changed.items()), inline, submodules=submodules, sources=sources, released=released)
         changes.replicas = self._replicas(scan)
+        if accelerator.on_gpu():
+            changes.spoilt = [key for key in changed if isinstance(key, int) and is_spoilt(scan.objects[key])]
         return encode_changes(changes)
 
     def _replicas(self, scan: Scan) -> list[int]:
@@ -133,6 +135,9 @@ class Variables:
             ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
             named = (*module.named_parameters(), *module.named_buffers()) if id(module) not in partial else ()
             tensors.update(id(t) for name, t in named if name not in ignored and not shards.is_shard(t))
+            # Moving a module gives it new buffers, so which tensors it has is part of what the ranks agree on.
+            tables = (table for part in module.modules() for table in (part._parameters, part._buffers) if table)
+            tensors |= {id(table) for table in tables if all(t is None or id(t) in tensors for t in table.values())}
         if not tensors:
             return []
         trainable = [scan.objects[key] for key, record in scan.records.items() if record.traits & Trait.TRAINABLE]
@@ -166,28 +171,14 @@ class Variables:
                 self.untidy |= entry.record.kind in (Kind.OBJECT, Kind.WRAPPER, Kind.OPAQUE, Kind.CLASS)
         self.table.drop(keys)
 
+    def drop_all(self) -> None:
+        self.forget([*self.table.entries, *self.namespace.user_names()])
+
     def tidy(self) -> None:
         if self.untidy:
             gc.collect()
         self.untidy = False
         accelerator.release_cache()
-
-    def release_orphans(self, names: Iterable[str]) -> None:
-        """Free now what a cell has deleted or rebound, as a plain cell would, unless it has changes to report."""
-        entries = self.table.entries
-        pending = [ref for name in names if (e := entries.get(name)) and e.record for ref in e.record.refs]
-        while pending:
-            entry = entries.get(key := pending.pop())
-            if isinstance(key, str) or not entry or not entry.record or not _held_once(entry):
-                continue
-            scan = Scan(self.table, 0)
-            scan.visit([key], only={key})
-            if entry.record.same(scan.records[key]):
-                pending += entry.record.refs
-                self._adrift.update(entry.record.refs)
-                self.table.drop([key])
-                self._released.append(key)
-            del scan, entry
 
     def _follow_moves(self) -> None:
         """An optimizer from the notebook has its state on the CPU, though the cell may yet move its parameters."""
@@ -202,15 +193,6 @@ class Variables:
                 models.follow_parameters(optimizer, mover)
 
         self._step_hooks = [register_optimizer_step_pre_hook(follow)] if known else []
-
-    def _release_gradients(self) -> None:
-        """`zero_grad` must free the last cell's gradients, which the table would hold until this cell ends."""
-        for entry in list(self.table.entries.values()):
-            if isinstance(entry.obj, torch.nn.Parameter) and (grad := entry.obj.grad) is not None and grad.is_cuda:
-                parts = [grad] if grad.is_sparse or shards.is_shard(grad) else [grad, grad.untyped_storage()]
-                keys = [key for part in parts if (key := self.table.keys.get(id(part)))]
-                self.table.drop(keys)
-                self._released += keys
 
 
 class _Located:
@@ -227,15 +209,6 @@ class _Located:
 def _world_size() -> int:
     """From the environment, since an aborted NCCL group is gone from torch.distributed altogether."""
     return int(os.environ["WORLD_SIZE"])
-
-
-def _held_once(entry: Any) -> bool:
-    probe = type(entry)([], None)
-    if sys.getrefcount(entry.obj) > sys.getrefcount(probe.obj):
-        return False
-    if isinstance(entry.obj, torch.UntypedStorage):
-        return bool(torch._C._storage_Use_Count(entry.obj._cdata) == 1)
-    return not torch.is_tensor(entry.obj) or bool(getattr(entry.obj, "_use_count", int)() == 1)
 
 
 def remember_source(file: str, text: str) -> None:

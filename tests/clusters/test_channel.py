@@ -113,9 +113,9 @@ def test_a_message_overtakes_a_transfer_and_a_cancel_ends_it(connect):
     assert isinstance(supervisor.receive()[0], m.Arriving)
     with ThreadPoolExecutor(1) as threads:
         heard = threads.submit(lambda: [next_word(supervisor)[0] for _ in range(3)])
-        kernel.send(m.Signal([0], "interrupt"))
+        kernel.send(m.Signal([0], "insist"))
         kernel.send(m.Cancel([1]))
-    assert heard.result()[0] == m.Signal([0], "interrupt")
+    assert heard.result()[0] == m.Signal([0], "insist")
     assert m.Segment(2) in heard.result() and m.Cancel([1]) in heard.result()
 
 

@@ -184,6 +184,12 @@ def test_stop_leaves_nothing_behind(running, nb, site):
         wait_until(lambda: nb.value("{g['state'] for g in ray.util.placement_group_table().values()}") == {"REMOVED"})
 
 
+def test_a_chosen_interface_reaches_both_backends(running, cluster):
+    running.nb.run(f"%ddp start {cluster.options} -n 1 --interface wire", timeout=200)
+    chosen = running.nb.on_ranks("[os.environ[f'{name}_SOCKET_IFNAME'] for name in ('GLOO', 'NCCL')]")
+    assert chosen == [["wire", "=wire"]] * 2
+
+
 def test_a_refused_request_leaves_the_running_pool_alone(running, site, cluster):
     nb = running.nb
     nb.run("%ddp stop\n%ddp start -n 1")

@@ -73,3 +73,10 @@ def test_subgroups_and_meshes_outlive_a_stop_inside_a_collective(nb):
         assert nb.on_ranks(totals) == expected
     nb.run("%ddp restart")
     assert "Make it again" in nb.fail("%%ddp\nmesh.get_group('tp')").text
+
+
+def test_the_compilers_variables_reach_ranks_that_have_read_them(nb):
+    setting = "__import__('torch._inductor.config')._inductor.config.max_autotune"
+    assert nb.on_ranks(setting) == [False, False]
+    assert "TORCHINDUCTOR_MAX_AUTOTUNE changed" in nb.run("%env TORCHINDUCTOR_MAX_AUTOTUNE=1\n%ddp start").notices
+    assert nb.on_ranks(setting) == [True, True]

@@ -76,23 +76,22 @@ def test_stop_ends_training_at_a_step_that_all_ranks_agree_on(nb):
 
 
 @pytest.mark.parametrize(
-    ("stuck", "killed"),
+    ("stuck", "replaced"),
     [
         ("dist.barrier() if rank else time.sleep(600)", False),
         ("dist.new_group([0, 1]) if rank else time.sleep(600)", False),
         ("import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)", False),
         ("os.system('sleep 600'); time.sleep(600)", False),
         ("while True:\n    try: time.sleep(600)\n    except KeyboardInterrupt: pass", True),
-        ("import re; sum(range(10**15))", True),
     ],
 )
-def test_stop_always_works(nb, stuck, killed):
+def test_stop_always_works(nb, stuck, replaced):
     nb.run("%%ddp\nearlier = rank + 10")
     pids = nb.on_ranks("os.getpid()")
     cell = nb.fail(f"%%ddp\ndist.barrier(); print('under way')\n{stuck}", interrupt_on="[rank 1] under way", timeout=30)
-    assert cell.ename == "KeyboardInterrupt" and ("had to be killed" in cell.said) == killed and ", line " in cell.said
+    assert cell.ename == "KeyboardInterrupt" and ("would not stop" in cell.said) == replaced and ", line " in cell.said
     assert nb.on_ranks("dist.barrier() or earlier") == [10, 11]
-    assert (nb.on_ranks("os.getpid()") != pids) == killed
+    assert (nb.on_ranks("os.getpid()") != pids) == replaced
 
 
 @pytest.mark.parametrize("blocked", ["dist.all_reduce(t)", "work = dist.all_reduce(t, async_op=True); work.wait()"])
@@ -101,17 +100,6 @@ def test_a_stop_in_a_blocked_collective_leaves_no_mode_switched_on(nb, blocked):
     assert "Deadlock" in nb.fail(code, timeout=30).said
     modes = "torch.is_grad_enabled(), torch.is_autocast_enabled('cpu')"
     assert [nb.value(modes), *nb.on_ranks(modes)] == [(True, False)] * 3
-
-
-def test_a_second_press_kills_before_the_schedule_would(nb):
-    code = (
-        "%%ddp\nwhile True:\n    try: print('caught', n := n + 1); time.sleep(600)\n    except KeyboardInterrupt: pass"
-    )
-    nb.run("n = 0")
-    press = nb.manager.interrupt_kernel
-    cell = nb.fail(code, when={"[rank 1] caught 1": press, "[rank 1] caught 2": press}, timeout=30)
-    assert "had to be killed" in cell.said and "caught 3" not in cell.said
-    assert nb.on_ranks("n") == [0, 0]
 
 
 def test_stop_works_during_start_up(open_notebook, tmp_path):

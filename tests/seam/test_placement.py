@@ -1,62 +1,35 @@
-"""What is tagged as on a GPU lands on the receiver's own device; and the digest that a GPU works out by itself."""
+"""A CUDA device means the receiver's own; and the digest that a GPU works out by itself."""
 
-import types
-
-import msgspec
 import pytest
 import torch
 
 from nbddp import _host
-from nbddp._protocol.records import Kind, Trait
 from nbddp._state import blobs, devices
 from nbddp._state.patch import Patch
 from nbddp._state.scan import Scan
 from nbddp._state.table import Namespace, Table
 
 
-def send(value, monkeypatch, to, tagged):
-    """Returns the value as a process with the device `to` gets it, and the devices that bytes were copied to."""
+def send(value, monkeypatch, to):
+    """Returns the value as a process with the device `to` gets it."""
     scan = Scan(Table(Namespace({"value": value}), in_notebook=False), 1)
     scan.visit(["value"])
-    records = scan.changes()
-    inline, _ = blobs.take_inline(scan.sources_of(records).values())
-    for key, record in records.items():
-        if tagged and record.kind in (Kind.STORAGE, Kind.TENSOR):
-            records[key] = msgspec.structs.replace(record, traits=record.traits | Trait.GPU)
-    copies, from_host = [], devices.from_host
-
-    def watched(data):
-        return types.SimpleNamespace(to=lambda device: copies.append(device) or from_host(data).clone())
-
-    monkeypatch.setattr(devices, "from_host", watched)
     monkeypatch.setattr(_host.current, "device", to)
-    patch = Patch(table := Table(Namespace({}), in_notebook=to is None), records, blobs.Reader(inline, {}, {}))
+    patch = Patch(table := Table(Namespace({}), in_notebook=to is None), scan.changes(), blobs.Reader({}, {}, {}))
     patch.prepare()
     patch.finish(None)
-    return table.namespace.get("value"), copies
-
-
-@pytest.mark.parametrize(
-    ("to", "tagged", "copies"),
-    [("cuda:3", True, ["cuda:3"]), ("cuda:3", False, []), ("cpu", True, []), (None, True, [])],
-)
-def test_a_gpu_storage_lands_once_on_the_receivers_device(monkeypatch, to, tagged, copies):
-    base = torch.arange(6.0)
-    (whole, view), made = send([base, base[2:]], monkeypatch, to, tagged)
-    assert made == copies
-    view += 1
-    assert whole.tolist() == [0, 1, 3, 4, 5, 6]
+    return table.namespace.get("value")
 
 
 @pytest.mark.parametrize(("to", "expected"), [("cuda:3", "cuda:3"), ("cpu", "cpu"), (None, "cuda:1")])
 def test_a_cuda_device_means_the_receivers_own(monkeypatch, to, expected):
-    value, _ = send([torch.device("cuda:1"), torch.device("cpu")], monkeypatch, to, False)
+    value = send([torch.device("cuda:1"), torch.device("cpu")], monkeypatch, to)
     assert list(map(str, value)) == [expected, "cpu"]
 
 
 def test_a_ranks_own_device_reaches_the_notebook_without_its_number(monkeypatch):
     monkeypatch.setattr(_host.current, "device", "cuda:3")
-    assert send(torch.device("cuda:3"), monkeypatch, None, False)[0] == torch.device("cuda")
+    assert send(torch.device("cuda:3"), monkeypatch, None) == torch.device("cuda")
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbddp._notebook.diagnosis import diagnose
+from nbddp._notebook.diagnosis import diagnose, mismatch_in
 from nbddp._notebook.machine import Machine
 from nbddp._protocol import messages as m
 
@@ -35,25 +35,72 @@ def steps(machine, now):
     return [
         (c.what if isinstance(c.what, str) else type(c.what).__name__, c.ranks)
         for c in machine.commands(now)
-        if c.ranks
+        if not isinstance(c.what, m.Gauge)
     ]
 
 
-def test_a_stop_escalates_only_against_the_ranks_that_have_not_ended():
+def stopped(idle):
     machine = Machine(1, [0, 1])
     machine.press(10)
+    machine.gauged(m.Gauged(1, [], idle))
+    return machine
+
+
+def test_a_stop_escalates_only_against_the_ranks_that_have_not_ended():
+    machine = stopped(idle=[1])
     assert steps(machine, 10) == [("Hold", [0, 1])]
-    assert steps(machine, 10.8) == [("Release", [0, 1]), ("interrupt", [0, 1])]
+    assert steps(machine, 10.8) == [("Release", [0, 1])]
     machine.hear(0, m.Report(1, True), 11)
     assert steps(machine, 12) == [("Abort", [0, 1]), ("insist", [1])]
-    assert steps(machine, 14) == [("kill", [1])]
+    assert steps(machine, 21.9) == []
+    assert [command.what.action for command in machine.commands(22) if isinstance(command.what, m.Release)] == ["force"]
+    assert steps(machine, 25) == [("kill", [1])]
 
 
-def test_a_second_press_kills_at_once():
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_nothing_is_aborted_or_killed_while_a_rank_works(on_gpu):
+    machine = stopped(idle=[0, 1] if on_gpu else [0])
+    for now in range(12, 600):
+        machine.hear(0, waiting(0), now)
+        machine.hear(1, m.Status(1, 1, "running", gpu_work="a kernel" * on_gpu), now)
+        assert {what for what, _ in steps(machine, now)} <= ({"Release", "insist"} if now == 12 else set())
+    machine.hear(1, m.Report(1, True), 600)
+    assert steps(machine, 600) == [("Abort", [0, 1])]
+
+
+def test_a_rank_that_spins_in_a_collective_shows_no_progress():
+    machine = stopped(idle=[])
+    machine.hear(1, m.Report(1, True), 11)
+    machine.hear(0, waiting(0), 12)
+    assert ("Abort", [0, 1]) in steps(machine, 12)
+
+
+@pytest.mark.parametrize("failed_first", [False, True])
+def test_only_a_second_press_kills_at_once(failed_first):
     machine = Machine(1, [0, 1])
+    if failed_first:
+        machine.hear(0, m.Failed(1, m.Failure("ValueError", "")), 1)
     machine.press(10)
-    machine.press(10.1)
-    assert ("kill", [0, 1]) in steps(machine, 10.1)
+    assert "kill" not in dict(steps(machine, 10))
+    machine.press(12)
+    assert steps(machine, 12) == [("kill", [0, 1])]
+
+
+@pytest.mark.parametrize(
+    ("second", "complete", "spoilt"),
+    [
+        (m.Calls((0, 1), 2, {2: "b"}), True, None),
+        (m.Calls((0, 1), 2, {1: "a", 2: "c"}), True, {0, 1}),
+        (m.Calls((0, 1), 2, {1: "a", 2: "c"}, aborted_from=2), False, {0}),
+        (m.Calls((0, 1), 2, {1: "a", 2: "barrier"}), False, {0}),
+        (m.Calls((0, 1), 1, {1: "a"}), True, {0}),
+        (m.Calls((0, 1), 1, {1: "a"}), False, None),
+        (m.Calls((1, 2), 2, {1: "c", 2: "c"}), True, None),
+    ],
+)
+def test_a_mismatch_spoils_the_ranks_that_went_on_with_it(second, complete, spoilt):
+    found = mismatch_in({0: {"0": m.Calls((0, 1), 2, {1: "a", 2: "b"})}, 1: {"0": second}}, complete)
+    assert (found and found.spoilt) == spoilt
 
 
 def test_ranks_stop_together_once_the_one_behind_has_caught_up():

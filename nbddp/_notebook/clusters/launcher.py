@@ -75,7 +75,10 @@ class ClusterLauncher:
         except BaseException:
             self._end(hosts)
             raise
-        return {i: Connection(host.name, self._channels[i], self._addresses[i], False) for i, host in hosts.items()}
+        return {
+            i: Connection(host.name, self._channels[i], self._addresses[i], False, self._interface)
+            for i, host in hosts.items()
+        }
 
     def _connect(self, hosts: Mapping[int, Host], all_here: bool) -> None:
         identity = tls.Identity()

@@ -6,7 +6,15 @@ import re
 
 from nbddp._protocol.messages import Wait
 
+SAME_COLLECTIVES = (
+    "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
+)
+FULL_AT_THE_START = "A GPU has no room for a rank. nvidia-smi lists what holds its memory; --devices chooses others."
 _CURES = {
+    r"device-side assert": (
+        "A GPU kernel was given a bad value, most often a label or an index that is out of range. CUDA reports that "
+        "late, so the line above may be a later one: %env CUDA_LAUNCH_BLOCKING=1, or --devices cpu, finds the real one."
+    ),
     r"Expected to have finished reduction": (
         "Some parameters got no gradient in the step before{names}. Use them in the loss, freeze them, or wrap with "
         "find_unused_parameters=True."
@@ -23,7 +31,7 @@ _CURES = {
         "/dev/shm is probably full: loader workers and NCCL pass data through it. Lower num_workers, or make it larger "
         "(docker run --shm-size=8g)."
     ),
-    r"(?s)cuda:(\d+).*cuda:(?!\1\b)\d+|Duplicate GPU detected": (
+    r"(?s)cuda:(\d+).*cuda:(?!\1\b)\d+|Duplicate GPU detected|not on device passed to init_process_group": (
         "A tensor is on another rank's GPU. Use `device`, which is this rank's own, in place of \"cuda:0\" or .cuda(0)."
     ),
     r"No backend type associated with device type cpu|Tensors must be CUDA and dense": (
@@ -37,9 +45,11 @@ _CURES = {
 }
 
 
-def for_error(text: str, names: str = "") -> str:
+def for_error(text: str, hint: str = "") -> str:
     cure = next((cure for pattern, cure in _CURES.items() if re.search(pattern, text)), "")
-    return cure.replace("{names}", f": {names}" if names else "") if cure else names
+    if "{names}" in cure:
+        return cure.replace("{names}", f": {hint}" if hint else "")
+    return f"{hint} {cure}".strip()
 
 
 def for_deadlock(cause: str, waits: list[Wait]) -> str:
@@ -51,7 +61,7 @@ def for_deadlock(cause: str, waits: list[Wait]) -> str:
             "A DDP model's forward pass talks to every rank. To evaluate on one rank, call its .module, or wrap it "
             "with nbddp.prepare. In training, give every rank the same number of batches."
         )
-    if "gradients" in purposes:
+    if "gradients" in purposes or ("training" in purposes and cause == "ended"):
         return (
             "The ranks probably have uneven numbers of batches, or only some call backward(). Split the loader with "
             "nbddp.prepare, or train inside `with net.join():`."
@@ -64,6 +74,4 @@ def for_deadlock(cause: str, waits: list[Wait]) -> str:
         return "Every rank must call new_group, in the same order, even the ranks that are not members."
     if cause == "ended":
         return "Every rank of the group must make this call. Move it out of `if rank == ...`; even out loops."
-    return (
-        "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
-    )
+    return SAME_COLLECTIVES

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from nbddp._errors import RankError
 from nbddp._notebook.board import name_ranks
-from nbddp._notebook.diagnosis import Deadlock, missing
+from nbddp._notebook.diagnosis import Deadlock, Mismatch, missing
 from nbddp._notebook.views import cures
 from nbddp._protocol import messages as m
 from nbddp._state.origins import is_library_file
@@ -145,7 +145,10 @@ def of_failure(machine: Machine) -> RankError:
 
 def _replaced(machine: Machine) -> list[str]:
     if not machine.gone:
-        return []
+        abandoned = name_ranks(rank for rank, report in machine.reports.items() if report.abandoned)
+        return [f"The code on {abandoned} would not stop. The next cell gets a new process, with its values."] * bool(
+            abandoned
+        )
     killed = [rank for rank in machine.killed if rank in machine.gone]
     had_to = f"{name_ranks(killed).capitalize()} did not stop, and had to be killed. " if killed else ""
     return [f"{had_to}The next cell gets a new process for {name_ranks(machine.gone)}, with the values from before."]
@@ -154,7 +157,7 @@ def _replaced(machine: Machine) -> list[str]:
 def _waits_in(wait: m.Wait, everyone: int) -> str:
     peer = f" {'to' if wait.operation == 'send' else 'from'} {name_ranks(wait.peers)}" if wait.peers else ""
     group = f" in the group of {name_ranks(wait.members)}" if len(wait.members) < everyone and not peer else ""
-    return f"{wait.operation}{_PURPOSES.get(wait.detail, '')}{peer}{group}"
+    return f"{wait.call or wait.operation}{_PURPOSES.get(wait.detail, '')}{peer}{group}"
 
 
 def of_deadlock(deadlock: Deadlock, machine: Machine) -> RankError:
@@ -185,15 +188,26 @@ def of_deadlock(deadlock: Deadlock, machine: Machine) -> RankError:
     return _error("Deadlock", blocked, summary, [*body, "", cure, *_replaced(machine)])
 
 
+def of_mismatch(mismatch: Mismatch) -> RankError:
+    headline = "the ranks made mismatched collectives, and NCCL let them through"
+    by_call: dict[str, list[int]] = {}
+    for rank, call in mismatch.calls.items():
+        by_call.setdefault(f"called {call}" if call else "made no such call", []).append(rank)
+    body = [f"{_RED}CollectiveMismatch{_PLAIN}: {headline}.", ""]
+    body += [f"{name_ranks(ranks)} {call}" for call, ranks in by_call.items()]
+    body += ["", "All that was computed from there on may be garbage. " + cures.SAME_COLLECTIVES]
+    return _error("CollectiveMismatch", sorted(mismatch.calls), f"CollectiveMismatch: {headline}", body)
+
+
 def where_they_were(machine: Machine) -> list[str]:
     groups: dict[tuple[str, ...], list[int]] = {}
     for rank in machine.ranks:
         exited = machine.killed.get(rank)
         stack = (stack_in(exited.stack) if exited else []) or machine.places.get(rank, [])
         finished = rank in machine.reports and rank not in machine.unwound
-        state = (
-            "had finished" if finished and not stack else "stopped at" if stack else "stopped before the cell's code"
-        )
+        gpu_work = machine.statuses[rank].gpu_work if rank in machine.statuses else ""
+        unplaced = f"stopped while it waited for {gpu_work}" if gpu_work else "stopped outside the cell's code"
+        state = "stopped at" if stack else "had finished" if finished else unplaced
         groups.setdefault((state, *_brief(stack)), []).append(rank)
     lines = [line for (state, *where), ranks in groups.items() for line in (f"{name_ranks(ranks)} {state}", *where)]
     errors = [

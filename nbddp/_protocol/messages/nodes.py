@@ -31,7 +31,13 @@ class Spawn(Message):
 
 class Signal(Message):
     ranks: list[int]
-    how: Literal["interrupt", "insist", "kill"]
+    how: Literal["insist", "kill"]
+
+
+class Gauge(Message):
+    """Ask which of a cell's ranks have computed, read or written since the last time. The answer is `Gauged`."""
+
+    cell: int
 
 
 class Begin(Message):
@@ -131,6 +137,12 @@ class Output(Message):
 
 class Statuses(Message):
     statuses: list[Status]
+
+
+class Gauged(Message):
+    cell: int
+    working: list[int]
+    idle: list[int]
 
 
 class Exited(Message):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Literal
 
 import msgspec
@@ -45,8 +46,30 @@ class Wait(msgspec.Struct, frozen=True):
     sequence: int = 0
     peers: tuple[int, ...] = ()
     detail: str = ""
-    #: Nothing is flowing: the process uses no CPU although its backend would.
+    #: Nothing is flowing: the process uses no CPU although its backend would, or its GPU should long have finished.
     idle: bool = False
+    #: The operation with all that the ranks must agree on, as far as the backend records it.
+    call: str = ""
+
+
+class Condition(enum.IntEnum):
+    """How far a rank's models and optimizers can be trusted after a cell. The lowest is the best."""
+
+    CLEAN = 0
+    REWOUND = 1  # to the last step that its GPU finished; its other variables had run ahead
+    TORN = 2  # it failed in the middle of an optimizer's update
+    SPOILT = 3
+
+
+class Calls(msgspec.Struct):
+    """The collectives that a rank made in one NCCL group during a cell, which NCCL itself never compares."""
+
+    members: tuple[int, ...]
+    #: How many the group has seen in all, and the latest of them by number.
+    count: int
+    latest: dict[int, str]
+    #: The number of the first that had to be aborted.
+    aborted_from: int | None = None
 
 
 State = Literal["starting", "receiving", "running", "waiting", "breakpoint", "input", "returning", "done", "failed"]
@@ -68,6 +91,8 @@ class Status(Message):
     #: The share of recent samples in which the rank was inside a collective.
     waiting_share: float = 0.0
     metrics: dict[str, list[float]] = {}
+    #: While the cell is being ended: the work that its GPU is doing, in words.
+    gpu_work: str = ""
     # The supervisor fills these in.
     cpu: float | None = None
     memory: int | None = None
@@ -94,3 +119,5 @@ class RankSpec(msgspec.Struct):
     run_id: str
     #: This node's address as the other nodes see it.
     address: str = "127.0.0.1"
+    #: Variables that are read when the first group is made, and that the pool has chosen.
+    env: dict[str, str] = {}

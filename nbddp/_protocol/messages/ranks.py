@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from nbddp._protocol.messages.parts import Failure, Group, Message
+from nbddp._protocol.messages.parts import Calls, Condition, Failure, Group, Message
 from nbddp._protocol.records import Key, Place
 
 # Kernel to rank
@@ -80,16 +80,20 @@ class Hold(Message):
 
 
 class Release(Message):
-    """Let a paused rank go on to its next collective, stop it where it is, or leave it to a signal."""
+    """Let a paused rank go on to its next collective, or stop it there; interrupt one anywhere; or end it by force."""
 
     cell: int
-    action: Literal["go", "stop", "signal"]
+    action: Literal["go", "stop", "interrupt", "force"]
 
 
 class Abort(Message):
     """Break the groups, to free whatever is blocked in a collective."""
 
     cell: int
+
+
+class Leave(Message):
+    """End as Python would at its exit."""
 
 
 class Passable(Message):
@@ -128,8 +132,9 @@ class Joined(Message):
 class Failed(Message):
     cell: int
     failure: Failure
-    #: Stopped by nbddp, or left through the debugger, rather than by an error of its own.
-    kind: Literal["error", "interrupted", "quit"] = "error"
+    #: Stopped by nbddp, or left through the debugger, rather than by an error of its own. "fatal" is an error that
+    #: has left CUDA unusable: the process ends next, with no report.
+    kind: Literal["error", "interrupted", "quit", "fatal"] = "error"
 
 
 class Report(Message):
@@ -145,8 +150,12 @@ class Report(Message):
     broken: bool = False
     #: It has DDP wrappers, which a failure may have left in the middle of a step.
     wrappers: bool = False
-    #: An abort may have left garbage in GPU memory.
-    suspect: bool = False
+    condition: Condition = Condition.CLEAN
+    #: The optimizer steps that its GPU made.
+    steps: int = 0
+    calls: dict[str, Calls] = {}
+    #: The cell's code would not end, and is still on its stack. It can hand over its results, and do nothing else.
+    abandoned: bool = False
     #: How many collectives each group has seen.
     counts: dict[str, int] = {}
 

@@ -8,13 +8,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from nbddp._protocol.records import Record, Trait
-from nbddp._state.kinds import attachments, sharded, shards
+from nbddp._state import placement
+from nbddp._state.kinds import attachments, engines, sharded, shards, tensors
 from nbddp._state.kinds.objects import NEW, Objects
 
 if TYPE_CHECKING:
     from nbddp._state.patch import Patch
+    from nbddp._state.table import Table
 
 _RECIPE = "_nbddp_sharding"
+#: These keep their `device` in an attribute, which only their own `to` updates.
+_REMEMBERING = dict.fromkeys(("lightning._DeviceDtypeModuleMixin", "torchmetrics.Metric"))
 
 
 class _Modules(Objects):
@@ -53,11 +57,23 @@ class _Modules(Objects):
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
         present = {name: vars(obj)[name] for name in attachments.HOOK_TABLES if old and vars(obj).get(name)}
+        was = vars(obj).get("_device")
         super().fill(obj, state, record, patch, old)
         if present:  # filling has dropped the tables that the other side has emptied
             vars(obj).update(attachments.own_hooks_among(present, vars(obj)))
+        if "_device" in vars(obj) and engines.stock_name(type(obj), _REMEMBERING):
+            patch.at_end(lambda: _correct_device(obj, was, patch.table.in_notebook), last=True)
         if not patch.table.in_notebook and _recipe_of(obj) and not sharded.is_fully_sharded(obj):
             patch.at_end(lambda: sharded.restore(patch, obj), last=True)
+
+
+def _correct_device(module: Any, before: torch.device | None, in_notebook: bool) -> None:
+    """One with no tensor to go by stays where it was, unless the notebook has moved it to a GPU."""
+    if in_notebook:
+        fallback = before or torch.device("cpu")
+    else:
+        fallback = before if before and before.type != "cpu" else module._device
+    vars(module)["_device"] = placement.device_of(module) or fallback
 
 
 def _recipe_of(module: Any) -> sharded.Recipe | None:
@@ -76,9 +92,13 @@ class _Optimizers(Objects):
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
         super().fill(obj, state, record, patch, old)
-        patch.optimizers.append(obj)
         if not patch.table.in_notebook and shards.may_exist():
             patch.at_end(lambda: sharded.follow_parameters(patch), last=True)
+
+
+def optimizers_in(table: Table) -> list[Any]:
+    found = (entry.obj for entry in table.entries.values() if entry.record and entry.record.traits & Trait.TRAINABLE)
+    return [obj for obj in found if issubclass(type(obj), torch.optim.Optimizer) and "state" in vars(obj)]
 
 
 def follow_parameters(optimizer: Any, patch: Patch) -> None:
@@ -87,7 +107,7 @@ def follow_parameters(optimizer: Any, patch: Patch) -> None:
         for parameter in group["params"]:
             for name, value in optimizer.state.get(parameter, {}).items():
                 follows = name != "step" or group.get("fused") or group.get("capturable")
-                if not follows or not isinstance(value, torch.Tensor) or shards.is_shard(value):
+                if not follows or not isinstance(value, torch.Tensor) or not tensors.is_movable(value):
                     continue
                 if value.device != parameter.device and not shards.is_shard(parameter):
                     patch.move(value, str(parameter.device))
@@ -102,4 +122,5 @@ class _WithTraits(Objects):
 
 
 MODULE, OPTIMIZER = _Modules(), _Optimizers()
-SCHEDULER, SAMPLER, DATA = _WithTraits(Trait.TRAINABLE), _WithTraits(Trait.SIZED), _WithTraits(0)
+SCHEDULER = _WithTraits(Trait.TRAINABLE | Trait.SCHEDULER)
+SAMPLER, DATA = _WithTraits(Trait.SIZED), _WithTraits(0)

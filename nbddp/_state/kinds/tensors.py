@@ -15,13 +15,15 @@ from nbddp._protocol.records import Kind, Record, Trait
 from nbddp._state import devices, memory
 from nbddp._state.kinds import shards
 from nbddp._state.kinds.base import Handler, Items, Parts, as_dict, attributes, items_of
-from nbddp._state.kinds.objects import OBJECT
+from nbddp._state.kinds.objects import OBJECT, Objects
 
 if TYPE_CHECKING:
     from nbddp._state.patch import Patch
     from nbddp._state.scan import Scan
 
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+#: bitsandbytes marks its managed memory so. It looks like the CPU's and must stay where it is; a copy is ordinary.
+_PAGING = ("is_paged", "page_deviceid")
 
 
 class Layout(NamedTuple):
@@ -49,6 +51,47 @@ def is_ordinary(t: torch.Tensor) -> bool:
     """Whether it is a strided view of one storage, unlike sparse, quantized, lazy and wrapper tensors."""
     plain = type(t).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(t)
     return plain and t.layout is torch.strided and not (t.is_quantized or t.is_nested or t.is_meta)
+
+
+def is_movable(t: torch.Tensor) -> bool:
+    return is_ordinary(t) and not vars(t).get("is_paged")
+
+
+def is_readable(t: torch.Tensor) -> bool:
+    """A later replay of a compiled CUDA graph takes away the memory of its outputs, gradients included."""
+    try:
+        return not is_ordinary(t) or t.untyped_storage().data_ptr() >= 0
+    except RuntimeError:
+        return False
+
+
+class _TypedStorages(Objects):
+    """torch would pickle one by `torch.save`, and so bring it back on the same GPU."""
+
+    def reduced(self, obj: Any) -> Any:
+        return _typed_storage, (obj._untyped_storage, obj.dtype)
+
+
+def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+class _OwnDevice:
+    def __reduce__(self) -> Any:
+        return devices.own_device, ()
+
+
+class _Composites(Objects):
+    """Sparse, quantized and wrapper tensors. Their parts are ordinary tensors, and only a wrapper names a device."""
+
+    def reduced(self, obj: Any) -> Any:
+        return _on_own_device(super().reduced(obj))
+
+
+def _on_own_device(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_on_own_device, value))
+    return _OwnDevice() if type(value) is torch.device and value.type == "cuda" else value
 
 
 class _Storages(Handler):
@@ -87,9 +130,7 @@ class _Tensors(Handler):
         if shards.is_shard(obj):
             return shards.SHARD.describe(obj, scan)
         if not is_ordinary(obj):
-            if obj.device.type not in ("cpu", "meta") and not scan.table.in_notebook:
-                raise TypeError("a sparse or wrapper tensor on a GPU cannot leave it; call .cpu() on it first")
-            return OBJECT.describe(obj, scan)
+            return (_COMPOSITE if obj.is_cuda else OBJECT).describe(obj, scan)
         traits = 0 if obj.device.type == "cpu" else Trait.GPU
         traits |= Trait.PARAMETER if isinstance(obj, torch.nn.Parameter) else 0
         return Parts(Kind.TENSOR, type(obj), self.state_of(obj), traits)
@@ -99,8 +140,10 @@ class _Tensors(Handler):
             return ()
         leaf = obj.is_leaf
         grad = obj.grad if leaf or obj.retains_grad else None
+        grad = grad if grad is not None and is_readable(grad) else None
         hooks = tuple((getattr(obj, name, None) or None) if leaf else None for name in _HOOKS)
-        return tuple(Layout.of(obj)), leaf and obj.requires_grad, grad, hooks, items_of(vars(obj))
+        own = {name: value for name, value in vars(obj).items() if name not in _PAGING}
+        return tuple(Layout.of(obj)), leaf and obj.requires_grad, grad, hooks, items_of(own)
 
     def create(self, shell: Any, record: Record, patch: Patch) -> Any:
         empty = torch.empty(0, device="cpu")
@@ -136,8 +179,9 @@ class _Tensors(Handler):
 
 
 def _set_attributes(t: torch.Tensor, own: Items) -> None:
+    paging = {name: value for name, value in vars(t).items() if name in _PAGING}
     vars(t).clear()
-    vars(t).update(as_dict(own))
+    vars(t).update(as_dict(own), **paging)
 
 
 def set_layout(t: torch.Tensor, layout: Layout, requires_grad: bool = True) -> None:
@@ -151,6 +195,8 @@ def set_grad(t: torch.Tensor, grad: torch.Tensor | None, patch: Patch) -> None:
     """A gradient follows its parameter's device."""
     if grad is None or grad.device == t.device:
         t.grad = grad
+    elif not is_ordinary(grad):
+        t.grad = grad.to(t.device)
     else:
         t.grad = None
         patch.move(grad, str(t.device), then=lambda: setattr(t, "grad", grad))
@@ -175,4 +221,4 @@ def _from_buffer(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], o
     return t.to(devices.own()) if on_gpu else t
 
 
-STORAGE, TENSOR = _Storages(), _Tensors()
+STORAGE, TENSOR, TYPED_STORAGE, _COMPOSITE = _Storages(), _Tensors(), _TypedStorages(), _Composites()
