@@ -43,8 +43,9 @@ def test_the_readmes_launch_example_can_be_pasted_at_the_prompt(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("0[1-6]*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_without_a_notice(notebook, tmp_path):
+    """The fine-tune through faults is run with the tests for GPUs."""
     (copy := tmp_path / notebook.name).write_bytes(notebook.read_bytes())
     notices = re.findall(r"^nbddp:.*", output_of(sys.executable, ROOT / "notebooks/run.py", copy), re.MULTILINE)
     assert ["cannot take input" in notice for notice in notices] == [True] * ("debugging" in notebook.name)
