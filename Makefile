@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q
+CUDA_PYTHON := $(CURDIR)/.venv-cuda/bin/python
 
-.PHONY: demo lab test test-all test-floors lint bench
+.PHONY: demo lab test test-all test-floors test-gpu lint bench
 
 demo: .venv/.has-demo
 	$(BIN)/python notebooks/run.py notebooks/01-quickstart.ipynb
@@ -20,6 +21,16 @@ test-all: .venv/.has-test-all test-floors
 test-floors: .venv/.has-test .venv/floors
 	PYTHONPATH=$(CURDIR)/.venv/floors $(PYTEST) -n 2 -m "not slow" tests/kernels tests/views
 
+# On real GPUs where there are any, and otherwise on two simulated ones. Both need torch's CUDA build.
+test-gpu: export USE_HUB_KERNELS := NO
+test-gpu: .venv-cuda/.ready
+	if $(CUDA_PYTHON) -c "import torch; exit(not torch.cuda.is_available())"; then \
+	  $(CUDA_PYTHON) -m pytest -q tests/gpu; \
+	else \
+	  PYTHON=$(CUDA_PYTHON) tests/gpusim/run $(CUDA_PYTHON) -m pytest -q -n 2 tests/gpusim/selftest.py && \
+	  PYTHON=$(CUDA_PYTHON) tests/gpusim/run $(CUDA_PYTHON) -m pytest -q -n 2 tests/gpu; \
+	fi
+
 lint: .venv/.has-lint .venv/.has-test-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,6 +46,12 @@ $(BIN)/python:
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
 	$(BIN)/python -m compileall -q nbddp
+	touch $@
+
+.venv-cuda/.ready: pyproject.toml constraints-cuda.txt
+	$(PYTHON) -m venv .venv-cuda
+	$(CUDA_PYTHON) -m pip install -q -c constraints-cuda.txt -e ".[test-gpu]"
+	$(CUDA_PYTHON) -m compileall -q nbddp
 	touch $@
 
 .venv/floors: constraints-floors.txt | $(BIN)/python

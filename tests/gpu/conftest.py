@@ -1,4 +1,4 @@
-"""These tests need real GPUs. Each is skipped, with the reason, on a machine that has too few."""
+"""These tests need GPUs, real or simulated: see `make test-gpu`. Each is skipped on a machine that has too few."""
 
 import functools
 import os
@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import pytest
+
+VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")}
 
 
 @functools.cache
@@ -15,14 +17,35 @@ def gpu_count():
     return int(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout)
 
 
+def need(count):
+    if gpu_count() < count:
+        pytest.skip(f"needs {count} CUDA GPU{'s' * (count > 1)}, and this machine has {gpu_count()}")
+
+
+@pytest.fixture(autouse=True)
+def _only_simulated(request):
+    if request.node.get_closest_marker("simulated") and "GPUSIM_STATE" not in os.environ:
+        pytest.skip("needs the simulated GPUs")
+
+
 @pytest.fixture
-def with_gpus(open_notebook):
+def with_gpus(wiped):
+    """The kernel may have started CUDA in an earlier test, as any backward pass does with a CUDA build."""
+
     def open_(count, devices):
-        if gpu_count() < count:
-            pytest.skip(f"needs {count} CUDA GPU{'s' * (count > 1)}, and this machine has {gpu_count()}")
-        notebook = open_notebook(env={"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES")})
-        notebook.run(f"%ddp start --devices {devices}")
-        return notebook
+        need(count)
+        return wiped("gpu", f"--devices {devices} --backend {'gloo' if devices == '0,0' else 'nccl'}", VISIBLE)
+
+    return open_
+
+
+@pytest.fixture
+def fresh(open_notebook):
+    """Opens a kernel of its own, with no pool yet."""
+
+    def open_(count=2, **env):
+        need(count)
+        return open_notebook(env=VISIBLE | env)
 
     return open_
 

@@ -3,18 +3,23 @@
 import pytest
 
 
-def test_a_model_is_trained_on_the_gpu_and_the_kernel_starts_no_cuda(one_gpu):
+def test_a_model_is_trained_on_the_gpu_and_the_kernel_starts_no_cuda(fresh):
+    one_gpu = fresh(1)
+    one_gpu.run("%ddp start --devices 0")
     one_gpu.run("model = nn.Linear(4, 1); before = model.weight.detach().clone()")
     cell = one_gpu.run("""
         %%ddp
+        __import__("warnings").simplefilter("ignore")
         opt = torch.optim.AdamW(model.to(device).parameters(), fused=True)
         loss = DDP(model, device_ids=[device])(torch.ones(2, 4, device=device)).sum()
         loss.backward(); opt.step()
+        typed, sparse = loss.detach().storage(), torch.eye(2).to_sparse().to(device)
     """)
     assert cell.notices == ""
-    tensors = "model.weight, model.weight.grad, opt.state[model.weight]['exp_avg'], loss"
+    tensors = "model.weight, model.weight.grad, opt.state[model.weight]['exp_avg'], loss, sparse"
     assert one_gpu.value(f"{{t.device.type for t in ({tensors})}}") == {"cpu"}
     assert one_gpu.value("torch.equal(before, model.weight), torch.cuda.is_initialized()") == (False, False)
+    assert one_gpu.value("typed._untyped_storage.device.type") == "cpu"
     assert one_gpu.on_ranks(f"{{t.device.type for t in ({tensors})}}, dist.get_backend()") == [({"cuda"}, "nccl")]
 
 

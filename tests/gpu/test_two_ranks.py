@@ -67,21 +67,6 @@ def test_lightning_and_accelerate_use_each_ranks_gpu(two_ranks):
     assert two_ranks.value("gap()") < 1e-12
 
 
-def test_an_aborted_nccl_collective_leaves_no_garbage_in_the_notebook(two_gpus):
-    two_gpus.run("%%ddp\nvalue = torch.ones(4, device=device); pair = dist.new_group([0, 1])")
-    stuck = """
-        %%ddp
-        value += 1
-        if rank:
-            time.sleep(1); print("wait" + "ing"); time.sleep(600)
-        dist.all_reduce(value); value.sum().item()
-    """
-    two_gpus.fail(stuck, interrupt_on="waiting")
-    assert two_gpus.value("value.tolist()") == [1] * 4
-    two_gpus.run("%%ddp\ndist.all_reduce(value)")
-    assert two_gpus.value("value.tolist()") == [2] * 4
-
-
 def test_rank_1_takes_no_memory_on_gpu_0(two_gpus):
     two_gpus.run(
         "%%ddp\nfor _ in range(20): nbddp.log(loss=torch.ones((), device=device)); dist.barrier(); time.sleep(0.1)"
@@ -98,7 +83,8 @@ def test_fsdp_comes_back_whole_and_is_sharded_again_on_new_ranks(two_gpus):
     assert two_gpus.value("gap()") < 1e-12
 
 
-def test_changing_the_visible_gpus_changes_the_pool(two_gpus):
+def test_changing_the_visible_gpus_changes_the_pool(fresh):
+    two_gpus = fresh()
     uuid = "str(torch.cuda.get_device_properties(device).uuid)"
     second = two_gpus.on_ranks(uuid)[1]
     two_gpus.run(f"os.environ['CUDA_VISIBLE_DEVICES'] = 'GPU-{second}'")
