@@ -245,6 +245,16 @@ exec("RATE = 2\\ndef scale(x): return RATE * x\\ndef home(): return globals()['_
 """,
         "assert helpers.scale(2) == 4 and helpers.RATE == 2 and helpers.__name__ == helpers.home() == 'helpers'",
     ),
+    "functions_with_the_same_globals": (
+        """
+scope = {}
+exec("def choose(value):\\n    global chosen; chosen = value\\ndef choice(): return chosen", scope)
+choose, choice = scope["choose"], scope["choice"]
+del scope
+choose(0)
+""",
+        "before = choice(); choose(before + 1); assert choice() == before + 1",
+    ),
     "pydantic": (
         """
 import pydantic

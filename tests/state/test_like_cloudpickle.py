@@ -138,3 +138,11 @@ def test_a_librarys_typed_objects_go_both_ways(nb, case):
     assert nb.run(f"%%ddp\n{check}").notices == ""
     nb.run(f"%%ddp\n{source}")
     nb.run(check)  # with a notice for pydantic, whose schemas hold the address of the class on each rank
+
+
+def test_a_global_that_one_function_sets_on_the_ranks_is_read_by_another_in_the_notebook(nb):
+    nb.run(CASES["functions_with_the_same_globals"][0])
+    nb.run("%%ddp\nchoose(7)")
+    assert nb.value("choice()") == 7
+    nb.run("choose(8)")
+    assert nb.on_ranks("choice()") == [8, 8]

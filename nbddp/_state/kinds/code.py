@@ -36,6 +36,23 @@ _MADE_WITH_THE_CLASS = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slo
 _class_sources: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 
+class _Scope:
+    """Stands for globals that no import leads to, so that functions which share them do so on the other side too.
+
+    It travels empty: each function brings the variables that it uses.
+    """
+
+    def __init__(self, variables: dict[str, Any] | None = None) -> None:
+        self.variables = {"__builtins__": __builtins__} if variables is None else variables
+        _scopes[id(self.variables)] = self
+
+    def __reduce__(self) -> Any:
+        return _Scope, ()
+
+
+_scopes: weakref.WeakValueDictionary[int, _Scope] = weakref.WeakValueDictionary()
+
+
 class _Functions(Handler):
     def describe(self, obj: Any, scan: Scan) -> Parts:
         code, used = obj.__code__, names.of_code(obj.__code__)
@@ -43,14 +60,14 @@ class _Functions(Handler):
         own_globals: dict[str, Any] = {}
         reached: set[str] = set()
         if obj.__globals__ is scan.table.namespace.variables:
-            home: str | None = _NOTEBOOK
+            home: str | _Scope = _NOTEBOOK
             reached = used.reads | used.writes | used.mentions | _own_name(obj, scan)
             scan.note_code(used)
         elif module is not None and vars(module) is obj.__globals__ and module.__name__ != _NOTEBOOK:
             home = module.__name__
         else:
-            home = None
-            wanted = sorted((used.reads | _OF_THE_MODULE).intersection(obj.__globals__))
+            home = _scopes.get(id(obj.__globals__)) or _Scope(obj.__globals__)
+            wanted = sorted((used.reads | used.writes | _OF_THE_MODULE).intersection(obj.__globals__))
             own_globals = {name: obj.__globals__[name] for name in wanted}
         # Version 2 of marshal has no back-references, so equal code gives equal bytes.
         shell = (marshal.dumps(code, 2), home, obj.__closure__)
@@ -70,7 +87,7 @@ class _Functions(Handler):
         if home == _NOTEBOOK:
             scope = patch.table.namespace.variables
         else:
-            scope = vars(importlib.import_module(home)) if home else {"__builtins__": __builtins__}
+            scope = home.variables if isinstance(home, _Scope) else vars(importlib.import_module(home))
         return types.FunctionType(marshal.loads(code), scope, None, None, closure)
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
