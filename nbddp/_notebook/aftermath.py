@@ -30,8 +30,8 @@ class Aftermath:
             self._withhold_garbage(reported, lead)
         return torn
 
-    def explain(self, reported: Reported, steps: Mapping[int, int], gone: Collection[int]) -> None:
-        """Once they are merged. `steps` are the optimizer steps that each rank's GPU made."""
+    def explain(self, reported: Reported, steps: Mapping[int, list[int]], gone: Collection[int]) -> None:
+        """Once they are merged. `steps` are those of each rank's report."""
         conditions = reported.conditions
         source = trust.best(conditions)
         self._name_what_is_spoilt(reported)
@@ -42,12 +42,13 @@ class Aftermath:
                 "file that was written from them after the failure."
             )
         if gone:
-            self._name_what_is_behind(reported.keys | reported.renewed, gone)
+            self._name_what_is_behind(reported, gone)
         apart = [rank for rank, condition in conditions.items() if condition is not m.Condition.CLEAN]
         if apart and conditions[source] is not m.Condition.SPOILT:
-            self._name_what_ran_ahead(reported, apart, steps[source])
-        if reported.has_shards and len(set(steps.values())) > 1:
-            ahead = name_ranks(rank for rank, count in steps.items() if count > min(steps.values()))
+            self._name_what_ran_ahead(reported, apart, steps[source][-1] if steps[source] else 0)
+        totals = {rank: sum(own) for rank, own in steps.items()}
+        if reported.has_shards and len(set(totals.values())) > 1:
+            ahead = name_ranks(rank for rank, total in totals.items() if total > min(totals.values()))
             self._shared.say(f"the shards of {ahead} have had an optimizer step that the other ranks never made.")
 
     def _withhold_torn_shards(self, reported: Reported) -> None:
@@ -126,13 +127,15 @@ class Aftermath:
         if taken:
             shared.say(f"`{name}` now has values from after an aborted collective. They may be garbage: check them.")
 
-    def _name_what_is_behind(self, changed: Collection[Key], gone: Collection[int]) -> None:
+    def _name_what_is_behind(self, reported: Reported, gone: Collection[int]) -> None:
         """A survivor's counter or list may be its own, so it cannot stand in for that of a rank that died."""
         ledger = self._shared.ledger
-        if keys := ledger.own.keys() & changed:
+        if keys := ledger.own.keys() & (reported.keys | reported.renewed):
+            with_replicas = ledger.names_reaching(set().union(*reported.replicas.values()))
+            but = "" if set(with_replicas).isdisjoint(ledger.names_reaching(keys)) else "apart from the weights, "
             where = name_ranks(gone) + " and in the notebook" * (0 in gone)
             self._shared.say(
-                f"on {where}, these are as they were before the cell, though other ranks went on: "
+                f"on {where}, {but}these are as they were before the cell, though other ranks went on: "
                 f"{self._shared.listed(keys)}. Assign them before resuming; nbddp.per_rank lists each rank's."
             )
 

@@ -153,7 +153,9 @@ class Machine:
         self.broken.add(rank)
         own = next((f for r, f in self.faults if r == rank and isinstance(f, m.Failure)), self.victims.pop(rank, None))
         failure.frames = own.frames if own else self.places.get(rank, [])
-        self.faults = [(rank, failure), *(fault for fault in self.faults if fault[0] != rank)]
+        others = [fault for fault in self.faults if fault[0] != rank]
+        is_consequence = self._has_taken("abort") and others == self.faults  # of the garbage that the abort let in
+        self.faults = [*others, (rank, failure)] if is_consequence else [(rank, failure), *others]
 
     def commands(self, now: float) -> list[Command]:
         if self.reason is None and self.deadline is not None and now >= self.deadline:

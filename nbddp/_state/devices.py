@@ -7,7 +7,7 @@ or the CPU in the kernel, where nbddp never starts CUDA.
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import torch
 
 _WORDS_AT_ONCE = 1 << 21  # bounds the fingerprint's scratch space to some tens of MiB
+#: Set once this process's CUDA is unusable: it gives the bytes of a GPU storage, from a copy on the host.
+host_copy: Callable[[Any], torch.Tensor] | None = None
 
 
 def own() -> str:
@@ -53,9 +55,14 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
 
 def source(data: torch.Tensor) -> blobs.Source:
     """A blob from a flat tensor of bytes. One on a GPU stays there unless somebody asks for its contents."""
-    if data.device.type == "cpu":
-        return blobs.from_memory(data.data_ptr(), data.numel(), data)
+    return blobs.from_memory(data.data_ptr(), data.numel(), data) if data.is_cpu else _fingerprinted(data)
 
+
+def gpu_source(storage: torch.UntypedStorage) -> blobs.Source:
+    return _fingerprinted(host_copy(storage) if host_copy else as_bytes(storage))
+
+
+def _fingerprinted(data: torch.Tensor) -> blobs.Source:
     def chunks() -> Iterator[memoryview]:
         for part in data.split(blobs.CHUNK) if data.numel() else ():
             host = part.cpu()

@@ -97,8 +97,9 @@ def distrust_gpu() -> None:
     global _distrusted
     _distrusted = True
     with _taking:
-        for _ in range(len(_points) - _arrived()):
-            _points.pop()
+        arrived = [_points.popleft() for _ in range(_arrived())]
+        _points.clear()
+        _points.extend((name, float(value)) for name, value in arrived)  # now, since the garbage may break CUDA
 
 
 def trust_gpu() -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xxhash
 
-from nbddp._state import ambient
+from nbddp._state import ambient, devices
 from nbddp._state.seeding import SeedWatch, gpu_seed
 from nbddp._worker import accelerator
 
@@ -46,4 +46,5 @@ class Randomness:
             # By the seed in force at the end, since `fork_rng` and `prepare` seed for a while and then put it back.
             self._marks["random:torch"] = str(self._gpu_from).encode()
         marks = {f"seeded {stream}": mark for stream, mark in self._marks.items()}
-        return {**marks, "random:gpu": accelerator.random_state()} if accelerator.on_gpu() else marks
+        has_stream = accelerator.on_gpu() and not devices.host_copy
+        return {**marks, "random:gpu": accelerator.random_state()} if has_stream else marks

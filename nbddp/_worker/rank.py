@@ -118,7 +118,7 @@ class Rank:
         if accelerator.on_gpu():
             self._rescue.steps.install()
             gate.watch_roots()
-            after_conversions(lambda: self._release([]) if self._console.state == "running" else None)
+            after_conversions(self._converted)
         guards.install()
         frameworks.install()
         self._link.send(m.Ready(os.getpid(), gpu_id))
@@ -296,6 +296,11 @@ class Rank:
                 self._console.display("result", shell.plain(data), shell.plain(metadata))
         self._shell.events.trigger("post_execute")  # shows the figures that are still open
 
+    def _converted(self, module: torch.nn.Module) -> None:
+        if self._console.state == "running":
+            self._rescue.note((*module.parameters(), *module.buffers()))
+            self._release([])
+
     def _release(self, names: list[str]) -> None:
         with self._interrupts.forbidden():
             self._variables.releasing.release(names)
@@ -324,7 +329,7 @@ class Rank:
         torch.set_grad_enabled(self._grad_enabled)
         failure = m.Failure("KeyboardInterrupt", "", tracebacks.stack_of(frame))
         self._link.send(m.Failed(self._order.cell, failure, "interrupted"))
-        self._report(self._order, received=self._ambient is not None, failed=True, abandoned=True)
+        self._report(self._order, received=self._ambient is not None, failed=True, stuck=True)
         self._take_orders()
 
     def _die_of(self, error: RuntimeError) -> NoReturn:
@@ -334,8 +339,9 @@ class Rank:
         self._link.drain()
         os._exit(70)
 
-    def _report(self, order: m.Run, received: bool, failed: bool, abandoned: bool = False) -> None:
-        if not abandoned:
+    def _report(self, order: m.Run, received: bool, failed: bool, stuck: bool = False) -> None:
+        report = m.Report(order.cell, received, abandoned="stuck" if stuck else None)
+        if not stuck:
             self._interrupts.restore()
         try:
             accelerator.synchronize()
@@ -343,7 +349,10 @@ class Rank:
                 accelerator.synchronize()
                 self._rescue.mend()
         except RuntimeError as error:
-            self._die_of(error)
+            with self._steering:
+                if not self._rescue.salvage():
+                    self._die_of(error)
+            report.abandoned = "cuda"
         with self._steering:
             self._console.state, self._pause = "returning", None
             self._hooks.close()
@@ -352,7 +361,7 @@ class Rank:
         bars.forget()
         self._heartbeat.send_last_metrics()
         self._reloader.note_new_modules()
-        report = m.Report(order.cell, received, groups=self._groups.changed_subgroups(), abandoned=abandoned)
+        report.groups = self._groups.changed_subgroups()
         if received and self._ambient is not None:
             before, self._ambient = self._ambient, ambient.snapshot(preferences=False)
             report.ambient = ambient.difference(self._ambient, before) | self._randomness.end()
@@ -360,7 +369,7 @@ class Rank:
                 report.changes = self._variables.report(order.roots, set(order.attributes), self._rescue.is_spoilt)
         report.broken, report.calls = self._groups.broken, self._groups.calls()
         report.condition = max(self._rescue.condition, m.Condition.TORN if self._torn else m.Condition.CLEAN)
-        report.steps, self._torn = self._rescue.steps.queued, False
+        report.steps, self._torn = list(self._rescue.steps.queued.values()), False
         report.counts, report.wrappers = self._groups.counts(), bool(wrappers.live_wrappers())
         flush_streams()
         ctypes.CDLL(None).fflush(None)

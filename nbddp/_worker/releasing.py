@@ -82,16 +82,16 @@ class Releasing:
                 self.released += keys
 
 
-def after_conversions(release: Callable[[], None]) -> None:
+def after_conversions(then: Callable[[torch.nn.Module], None]) -> None:
     """After `Module.to` and its like. Inside a function or a loop, the end of the statement may be hours away."""
     busy = threading.Lock()
 
-    def convert(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if busy.locked() or threading.current_thread() is not threading.main_thread():
-            return original(*args, **kwargs)  # it calls itself for each part of the module
+            return original(module, *args, **kwargs)  # it calls itself for each part of the module
         with busy:
-            converted = original(*args, **kwargs)
-            release()
+            converted = original(module, *args, **kwargs)
+            then(module)
         return converted
 
     around(torch.nn.Module, "_apply", convert)

@@ -8,6 +8,8 @@ all of that run, on garbage. But until then it has not run, and the GPU's memory
 3. What had a value before the collective is put back. What was only made behind it never had one: it is *spoilt*, and
    is blanked, so that it cannot pass for a result.
 
+Garbage that is used as an index breaks CUDA for good. The rank then reports from its copy (`salvage`) and is replaced.
+
 Nothing is trusted by default: memory that could not be read in time is spoilt too.
 """
 
@@ -29,6 +31,7 @@ import xxhash
 
 from nbddp._protocol.messages import Condition
 from nbddp._protocol.sizes import free_memory
+from nbddp._state import devices
 from nbddp._state.kinds import shards, tensors, wrappers
 from nbddp._training import metrics
 from nbddp._worker import accelerator, recorder
@@ -39,6 +42,7 @@ _PATIENCE = 3.0
 _POLL = 0.02
 #: The share of the host's time for censuses: while optimizers are making new state, and at other times.
 _CENSUS_WHEN_DUE, _CENSUS_OTHERWISE = 0.1, 0.002
+_UNREAD = b"", None
 
 
 @dataclass
@@ -58,6 +62,8 @@ class Rescue:
         #: For storages made in this cell: an event by which they had their first value.
         self._written_by: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._image: _Image | None = None
+        #: Once CUDA is unusable, freeing pinned memory or a tensor that two streams have used would end the process.
+        self._never_freed: object = None
         self._last_census, self._census_due = (0.0, 0.0), False
         self.busy = False
         self.spoilt: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -77,10 +83,15 @@ class Rescue:
         self._census_due |= state_grew
         last, took = self._last_census
         if began - last >= took / (_CENSUS_WHEN_DUE if self._census_due else _CENSUS_OTHERWISE):
-            event = accelerator.event_now()
-            for tensor in _exposed(t for t in _live() if t.is_cuda or hasattr(t, "is_paged")):
-                self._written_by.setdefault(tensor.untyped_storage(), event)
+            self.note(_live())
             self._last_census, self._census_due = (began, time.monotonic() - began), False
+
+    def note(self, written: Iterable[torch.Tensor]) -> None:
+        """These have a value once the GPU has done what is queued by now."""
+        if not accelerator.is_capturing():
+            event = accelerator.event_now()
+            for tensor in _exposed(t for t in written if t.is_cuda or hasattr(t, "is_paged")):
+                self._written_by.setdefault(tensor.untyped_storage(), event)
 
     def around(self, abort: Callable[[], None], have_mended: Callable[[], None]) -> None:
         """Abort once the GPU is stuck or has no collective left. `have_mended` gets the main thread to `settle`."""
@@ -120,6 +131,7 @@ class Rescue:
         with contextlib.suppress(RuntimeError), accelerator.on_side_stream():
             image.steps = self.steps.finished()
             exposed = _exposed(_live())
+            image.read.update(dict.fromkeys(_storages(exposed), _UNREAD))
             # The collective may have written a part of its own output. Only its shape says which tensor that is.
             skipped = _storages(t for t in exposed if tuple(t.shape) in stuck.shapes) - self._of_training()
             frozen = _storages(t for t in exposed if isinstance(t, torch.nn.Parameter) and not t.requires_grad)
@@ -144,7 +156,8 @@ class Rescue:
     def _of_training(self) -> set[Any]:
         states = (state for optimizer in self.steps.finished() for state in optimizer.state.values())
         values = (value for state in states if isinstance(state, dict) for value in state.values())
-        return _storages([*self._weights(), *filter(torch.is_tensor, values)])
+        with_gradients = (t for t in _live() if isinstance(t, torch.nn.Parameter) and t.grad is not None)
+        return _storages([*self._weights(), *with_gradients, *filter(torch.is_tensor, values)])
 
     @property
     def is_due(self) -> bool:
@@ -165,7 +178,7 @@ class Rescue:
         changed = set()
         exposed = _exposed(_live())
         for storage in _storages(exposed):
-            digest, parts = image.read.get(storage, (b"", None))
+            digest, parts = image.read.get(storage, _UNREAD)
             if digest and digest == _digest(storage):
                 continue
             changed.add(storage)
@@ -178,11 +191,45 @@ class Rescue:
                 tensor.grad = None
         if not self.spoilt.isdisjoint(_storages(self._weights())):
             return
-        with torch.inference_mode():  # in which any tensor can be written to
-            for tensor in exposed:
-                if (storage := tensor.untyped_storage()) in self.spoilt and not self._is_from_before(storage):
-                    tensor.detach().fill_(math.nan if tensor.is_floating_point() else 0)
+        _blank(filter(self._is_new_garbage, exposed))
         self.condition = Condition.REWOUND if undone or changed.difference(self.spoilt) else Condition.CLEAN
+
+    def salvage(self) -> bool:
+        """In place of `mend`, when CUDA has become unusable. False if the copy does not have the whole weights."""
+        image, self._image, live = self._image, None, _live()
+        self._never_freed = image, live
+        if image is None or any(map(shards.is_shard, live)):
+            return False
+        copies: dict[Any, torch.Tensor] = {}
+        for storage in _storages(t for t in live if t.is_cuda).union(image.read):
+            parts = image.read.get(storage, _UNREAD)[1]
+            if parts is None or sum(map(len, parts)) != storage.nbytes():
+                self.spoilt.add(storage)
+            elif storage.device.type == "cpu":
+                accelerator.write(storage, parts)
+            else:
+                copies[storage] = torch.cat(parts)
+                parts.clear()
+        if not self.spoilt.isdisjoint(_storages(self._weights())):
+            return False
+        self.steps.rewind(image.steps)
+        for tensor in live:
+            if tensor.is_leaf and tensor.is_cuda:
+                tensor.grad = None
+        _blank(t for t in live if t.is_cpu and self._is_new_garbage(t))
+        floats = _storages(t for t in live if t.is_floating_point())
+
+        def host_copy(storage: Any) -> torch.Tensor:
+            blank = 0xFF if storage in floats else 0  # with every bit set, a float of any width is NaN
+            if storage in copies:
+                return copies[storage]
+            return torch.full([storage.nbytes()], blank, dtype=torch.uint8, device="cpu")
+
+        devices.host_copy, self.condition = host_copy, Condition.REWOUND
+        return True
+
+    def _is_new_garbage(self, tensor: torch.Tensor) -> bool:
+        return any(storage in self.spoilt and not self._is_from_before(storage) for storage in _storages([tensor]))
 
     def is_spoilt(self, obj: Any) -> bool:
         """For a storage, or a DTensor, which travels without one."""
@@ -220,6 +267,12 @@ def _exposed(candidates: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 def _storages(found: Iterable[Any]) -> set[Any]:
     local = (t._local_tensor if shards.is_shard(t) else t for t in found)
     return {t.untyped_storage() for t in local if tensors.is_ordinary(t) and tensors.is_readable(t)}
+
+
+def _blank(spoilt: Iterable[torch.Tensor]) -> None:
+    with torch.inference_mode():  # in which any tensor can be written to
+        for tensor in spoilt:
+            tensor.detach().fill_(math.nan if tensor.is_floating_point() else 0)
 
 
 def _digest(storage: Any) -> bytes:

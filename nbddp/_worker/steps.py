@@ -36,8 +36,8 @@ class Steps:
         """`after_step` is told whether the step was an optimizer's first, or has made new state."""
         self._after_step = after_step
         self._marks: weakref.WeakKeyDictionary[Any, deque[Mark]] = weakref.WeakKeyDictionary()
-        #: The steps of all optimizers that the host has queued in this cell.
-        self.queued = 0
+        #: By the id of each optimizer, in the order of their latest steps: how many the host has queued in this cell.
+        self.queued: dict[int, int] = {}
 
     def install(self) -> None:
         register_optimizer_step_pre_hook(self._before)
@@ -45,7 +45,7 @@ class Steps:
 
     def begin_cell(self) -> None:
         self._marks.clear()
-        self.queued = 0
+        self.queued.clear()
 
     def _before(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and optimizer not in self._marks:
@@ -55,7 +55,8 @@ class Steps:
         if not torch.compiler.is_compiling() and not accelerator.is_capturing() and optimizer in self._marks:
             marks = self._marks[optimizer]
             marks.append(Mark(accelerator.event_now(), marks[-1].number + 1, *_host_state(optimizer)))
-            self.queued += 1
+            self.queued.pop(id(optimizer), None)
+            self.queued[id(optimizer)] = marks[-1].number
             self._after_step(marks[-1].number == 1 or marks[-1].entries > marks[-2].entries)
 
     def parameters(self) -> Iterator[torch.Tensor]:
@@ -74,7 +75,7 @@ class Steps:
         for optimizer, mark in finished.items():
             undone += self._marks[optimizer][-1].number - mark.number
             _rewind(optimizer, mark)
-        self.queued -= undone
+            self.queued[id(optimizer)] = mark.number
         return undone
 
 

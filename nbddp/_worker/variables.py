@@ -124,6 +124,7 @@ class Variables:
         changes.replicas = self._replicas(scan)
         if accelerator.on_gpu():
             changes.spoilt = [key for key in changed if isinstance(key, int) and is_spoilt(scan.objects[key])]
+            changes.spoilt += (k for k, why in scan.failures.items() if isinstance(k, int) and "CUDA error" in why)
         return encode_changes(changes)
 
     def _replicas(self, scan: Scan) -> list[int]:

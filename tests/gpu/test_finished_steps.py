@@ -66,6 +66,12 @@ def test_the_statistics_of_a_model_that_the_cell_moved_come_from_the_survivor(nb
     assert nb.value("model[3].num_batches_tracked.item()") in (12, 13)
 
 
+def test_a_model_with_kept_weights_is_not_said_to_be_as_it_was(nb):
+    notices = nb.fail(loop(f"model.seen = i\n    if i == 3 and rank == 0: {KILL}")).notices
+    assert "`model`" in notices and "apart from the weights" in notices
+    assert_goes_on_from(nb, 3)
+
+
 def test_a_fault_before_the_first_step_leaves_no_state_in_the_optimizer(nb):
     nb.run(START)
     nb.fail(f"%%ddp\nif rank == 1: {KILL}\nfor _ in range(3): update(net, opt, rows)")
@@ -173,6 +179,54 @@ def test_a_file_from_a_rank_that_could_not_be_mended_is_named(nb):
     failed = nb.fail(loop(f"if i == 3 and rank == 1: {RAISE}").replace("made = 0", f"made = 0; {UNREADABLE}"))
     assert "any file that was written from them" in failed.notices
     assert_goes_on_from(nb, 3)
+
+
+INDEXED = """
+model.register_buffer("order", torch.arange(3))  # as BERT has its positions. DDP broadcasts it before each forward pass
+model.register_forward_pre_hook(lambda module, args: args[0][:, module.order]);
+"""
+
+
+@pytest.mark.parametrize("fault", [RAISE, KILL])
+def test_steps_are_kept_where_the_garbage_breaks_cuda(nb, fault):
+    nb.run(INDEXED)
+    step = "loss = update(net, opt, rows); nbddp.log(loss=loss); total += 1; pinned.copy_(total, non_blocking=True)"
+    made = "made = 0; total, pinned = torch.zeros(1, device=device), torch.zeros(1).pin_memory()"
+    event = f"if i == 12 and rank == 0: torch.cuda.synchronize(); {fault}"
+    failed = nb.fail(loop(event, step).replace("made = 0", made))
+    assert "broke CUDA on rank 1" in failed.said and "frame #" not in failed.said
+    assert nb.value("__import__('sys').last_value.ranks") == [0]
+    assert nb.value("len(nbddp.history()['loss'])") == 12
+    assert "garbage in `loss`, `pinned`" in failed.notices
+    on_rank_1 = "rank and (total.item(), total.is_cuda, loss.isnan().item(), pinned.isnan().item())"
+    assert nb.on_ranks(on_rank_1)[1] == (12, True, True, True)
+    assert nb.on_ranks("model.order.tolist()") == [[0, 1, 2]] * 2
+    assert_goes_on_from(nb, 12)
+
+
+def test_a_rank_that_the_abort_has_broken_is_not_blamed(nb):
+    nb.run(INDEXED)
+    nb.fail(loop(f"if i == 3 and rank == 0: {RAISE}").replace("made = 0", f"made = 0; {UNREADABLE}"))
+    assert nb.value("str(__import__('sys').last_value)") == "ValueError on rank 0: planned"
+    assert_goes_on_from(nb, 3)
+
+
+def test_a_loop_that_averages_and_applies_its_own_gradients_keeps_its_steps(nb):
+    nb.run("layer = nn.Linear(3, 1, bias=False); layer.weight.data.zero_();")
+    nb.fail(f"""
+        %%ddp
+        for i in range(9):
+            if i == 4 and rank == 1: {KILL}
+            layer.to(device).zero_grad(); layer.weight.sum().backward()
+            dist.all_reduce(layer.weight.grad); layer.weight.data -= layer.weight.grad
+    """)
+    assert nb.value("layer.weight.tolist()") == [[-8] * 3]
+
+
+def test_steps_are_counted_for_each_optimizer(nb):
+    second = "made = 0; second = torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)])"
+    code = loop(f"if i == 12 and rank == 1: {KILL}", "update(net, opt, rows); second.step()")
+    assert "from step 12 of this cell" in nb.fail(code.replace("made = 0", second)).notices
 
 
 def test_a_sharded_model_keeps_its_steps(nb):

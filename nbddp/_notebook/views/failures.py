@@ -29,6 +29,10 @@ _PURPOSES = {
     "forward": " (DDP's forward pass)",
     "wrapping": " (wrapping the model in DDP)",
 }
+_ABANDONED = {
+    "stuck": "The code on {} would not stop.",
+    "cuda": "Aborting the collective broke CUDA on {}, so it could not finish any saving in `except` or `finally`.",
+}
 
 
 def _cell_of(file: str) -> int | None:
@@ -144,14 +148,15 @@ def of_failure(machine: Machine) -> RankError:
 
 
 def _replaced(machine: Machine) -> list[str]:
-    if not machine.gone:
-        abandoned = name_ranks(rank for rank, report in machine.reports.items() if report.abandoned)
-        return [f"The code on {abandoned} would not stop. The next cell gets a new process, with its values."] * bool(
-            abandoned
-        )
-    killed = [rank for rank in machine.killed if rank in machine.gone]
-    had_to = f"{name_ranks(killed).capitalize()} did not stop, and had to be killed. " if killed else ""
-    return [f"{had_to}The next cell gets a new process for {name_ranks(machine.gone)}, with the values from before."]
+    lines = []
+    if gone := machine.gone:
+        killed = [rank for rank in machine.killed if rank in gone]
+        had_to = f"{name_ranks(killed).capitalize()} did not stop, and had to be killed. " if killed else ""
+        lines.append(f"{had_to}The next cell gets a new process for {name_ranks(gone)}, with the values from before.")
+    for reason, words in _ABANDONED.items():
+        if ranks := [rank for rank, report in machine.reports.items() if report.abandoned == reason]:
+            lines.append(f"{words.format(name_ranks(ranks))} The next cell gets a new process, with its values.")
+    return lines
 
 
 def _waits_in(wait: m.Wait, everyone: int) -> str:

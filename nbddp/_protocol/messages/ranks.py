@@ -151,11 +151,11 @@ class Report(Message):
     #: It has DDP wrappers, which a failure may have left in the middle of a step.
     wrappers: bool = False
     condition: Condition = Condition.CLEAN
-    #: The optimizer steps that its GPU made.
-    steps: int = 0
+    #: The steps that its GPU made, for each optimizer. The one that stepped last comes last.
+    steps: list[int] = []
     calls: dict[str, Calls] = {}
-    #: The cell's code would not end, and is still on its stack. It can hand over its results, and do nothing else.
-    abandoned: bool = False
+    #: Why it can hand over its results and do nothing else: the cell's code would not end, or an abort broke its CUDA.
+    abandoned: Literal["stuck", "cuda"] | None = None
     #: How many collectives each group has seen.
     counts: dict[str, int] = {}
 

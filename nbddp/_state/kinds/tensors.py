@@ -98,7 +98,7 @@ class _Storages(Handler):
     def describe(self, obj: Any, scan: Scan) -> Parts:
         size = obj.nbytes()
         if obj.device.type != "cpu":
-            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=devices.source(devices.as_bytes(obj)))
+            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=devices.gpu_source(obj))
         if not obj.resizable() and size and (window := scan.array_around(obj.data_ptr(), size)):  # torch.from_numpy
             return Parts(Kind.STORAGE, (*window, size))
         return Parts(Kind.STORAGE, size, content=scan.host_memory(obj.data_ptr(), size, obj))
