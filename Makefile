@@ -15,7 +15,7 @@ test: .venv/.has-test
 	$(PYTEST) -n 2 -m "not slow"
 
 test-all: .venv/.has-test-all test-floors
-	$(PYTEST) -m slow
+	$(PYTEST) -n 2 --dist loadfile -m slow
 
 # The kernel tests again, on Colab's IPython, ipykernel and ipywidgets, which shadow the ones in .venv.
 test-floors: .venv/.has-test .venv/floors
