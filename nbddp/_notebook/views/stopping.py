@@ -11,6 +11,8 @@ from nbddp._notebook.board import name_ranks
 
 #: Before this, the cell's end is itself the answer.
 _NOTICE_AFTER = 4.0
+#: A rank that has only woken up to end is at work too, but for less than this.
+_LEAST_WORK = 2.0
 _COST = "ends the ranks at once, and loses what this cell has done on them"
 
 
@@ -21,6 +23,7 @@ class Stopping:
         self._rich, self._say = rich, say
         self._slot = ""
         self._shown = self._said = False
+        self._seconds = self._worked = 0.0
 
     def update(self, pressed: bool, working: Mapping[int, str], seconds: float) -> None:
         by_work: dict[str, list[int]] = {}
@@ -30,7 +33,9 @@ class Stopping:
         how = f"Pressing stop {'again' if pressed else 'twice'} {_COST}."
         if pressed and not self._shown:
             self._show(f"Stopping, and keeping the finished work. {how}")
-        if awaited and seconds >= _NOTICE_AFTER and not self._said:
+        self._worked += seconds - self._seconds if awaited else 0
+        self._seconds = seconds
+        if awaited and seconds >= _NOTICE_AFTER and self._worked >= _LEAST_WORK and not self._said:
             self._said = True
             self._say(f"to keep the finished work, the cell waits for {awaited}. {how}")
 
