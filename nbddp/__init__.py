@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from nbddp._errors import RankError
 
 if TYPE_CHECKING:
-    from nbddp._notebook.api import launch, per_rank
-    from nbddp._state.share import share
-    from nbddp._training.collectives import first, gather, mean, sync
+    from nbddp._kernel.api import launch, per_rank
+    from nbddp._objects.buffers.shared_data import share
+    from nbddp._training.collectives.operations import first, gather, mean, sync
+    from nbddp._training.data.shard import shard
     from nbddp._training.metrics import history, log
     from nbddp._training.position import local_rank, rank, world_size
     from nbddp._training.prepare import prepare
-    from nbddp._training.shard import shard
     from nbddp._training.world import device
 
 __version__ = "0.1.0"
@@ -42,13 +42,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_notebook.api": ("launch", "per_rank"),
-    "_state.share": ("share",),
-    "_training.collectives": ("first", "gather", "mean", "sync"),
+    "_kernel.api": ("launch", "per_rank"),
+    "_objects.buffers.shared_data": ("share",),
+    "_training.collectives.operations": ("first", "gather", "mean", "sync"),
     "_training.metrics": ("history", "log"),
     "_training.position": ("local_rank", "rank", "world_size"),
     "_training.prepare": ("prepare",),
-    "_training.shard": ("shard",),
+    "_training.data.shard": ("shard",),
     "_training.world": ("device",),
 }
 
@@ -66,8 +66,8 @@ def __dir__() -> list[str]:
 
 
 def load_ipython_extension(shell: Any) -> None:
-    importlib.import_module("nbddp._notebook.magics").load(shell)
+    importlib.import_module("nbddp._kernel.ipython.magics").load(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
-    importlib.import_module("nbddp._notebook.magics").unload(shell)
+    importlib.import_module("nbddp._kernel.ipython.magics").unload(shell)

@@ -26,13 +26,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
 
     if options.command == "export":
-        from nbddp._export import command
+        from nbddp._export.translate import command
 
         return command.run(options.notebook, options.output, options.force)
 
-    from nbddp._notebook import doctor
+    from nbddp._kernel.doctor import report
 
-    return 0 if doctor.run() else 1
+    return 0 if report.run() else 1
 
 
 if __name__ == "__main__":

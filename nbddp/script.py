@@ -29,9 +29,9 @@ def start(namespace: dict[str, Any], backend: str | None = None) -> None:
     The backend is `NBDDP_BACKEND`, else `backend`, else smddp where that is installed, else NCCL or gloo.
     """
     global _cells
-    from nbddp._export.runtime import environment
+    from nbddp._export.runtime import launch_environment
 
-    environment.settle(namespace)  # before torch is imported, since it may start the interpreter again
+    launch_environment.settle(namespace)  # before torch is imported, since it may start the interpreter again
     from nbddp._export.runtime import cells, group
 
     _cells = cells.Cells(namespace, group.join(backend))

@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 from nbddp._node import supervisor
+from nbddp._objects.buffers.mappings import new_file
 from nbddp._protocol import tls
 from nbddp._protocol.network import NetworkChannel
-from nbddp._state.memory import new_file
 
 _WAIT_FOR_KERNEL = 60
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from nbddp._protocol.conventions import python_command
-from nbddp._protocol.sizes import cgroup_counters, cgroup_folders
+from nbddp._resources import cgroup_counters, cgroup_folders
 
 _PR_SET_CHILD_SUBREAPER = 36
 

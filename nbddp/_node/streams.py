@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from nbddp._protocol.conventions import LIVE_BAR
-from nbddp._protocol.sizes import in_words
+from nbddp._resources import in_words
 
 Kind = Literal["stdout", "stderr", "bar", "bar_done"]
 

@@ -20,13 +20,13 @@ from pathlib import Path
 
 import msgspec
 
+from nbddp import _resources
 from nbddp._node import processes
-from nbddp._node.forkserver import ForkServer
 from nbddp._node.meters import Meter
-from nbddp._node.ranks import Rank
+from nbddp._node.rank_handle import Rank
+from nbddp._node.server_handle import ForkServer
 from nbddp._node.streams import Log
 from nbddp._protocol import messages as m
-from nbddp._protocol import sizes
 from nbddp._protocol.channel import Channel, File, Link, LocalChannel
 from nbddp._protocol.shipping import MODULES_FOLDER
 
@@ -43,7 +43,7 @@ def serve(channel: Channel, parent: int | None = None) -> None:
     """Run until the channel closes, or `parent` ends: a child that the kernel forked in C may hold the channel open."""
     # VS Code's stop button signals every descendant of the kernel. The fork server and new ranks inherit this.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    sizes.allow_many_files()
+    _resources.allow_many_files()
     with tempfile.TemporaryDirectory(prefix="nbddp-", ignore_cleanup_errors=True) as folder:
         try:
             Supervisor(channel, Path(folder), parent).run()
@@ -170,7 +170,11 @@ class Supervisor:
             return
         if isinstance(message, m.Inventory):
             server.inventory = message
-            facts = {"hostname": socket.gethostname(), "cores": sizes.permitted_cores(), "memory": sizes.free_memory()}
+            facts = {
+                "hostname": socket.gethostname(),
+                "cores": _resources.permitted_cores(),
+                "memory": _resources.free_memory(),
+            }
             self._kernel.send(msgspec.structs.replace(message, folder=str(self._folder), **facts))
         elif isinstance(message, m.Spawned):
             for rank, pid in zip(self._among(server.owed.pop(0)), message.pids, strict=False):

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File, close_in_children
-from nbddp._protocol.sizes import free_memory
+from nbddp._resources import free_memory
 
 CHUNK = 256 << 10
 #: Seconds of silence after which the kernel takes a node to be lost.

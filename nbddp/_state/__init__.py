@@ -1,1 +1,1 @@
-"""Moves variables between processes and keeps their identity. Runs in the kernel and on the ranks."""
+"""Import paths that pickles from release 0.1.0 name. Nothing in nbddp imports them."""

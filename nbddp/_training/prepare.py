@@ -12,11 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from nbddp import _host
-from nbddp._training import model_guards, modules, nested, orders, world
-from nbddp._training.collectives import sync
-from nbddp._training.exchange import agreed, by_rank
-from nbddp._training.loader import LoaderView, PreparedLoader
-from nbddp._training.replica import DDP_OPTIONS, IndexableReplica, Replica, options_of
+from nbddp._training import nested, world
+from nbddp._training.collectives.exchange import agreed, by_rank
+from nbddp._training.collectives.operations import sync
+from nbddp._training.data import sample_order
+from nbddp._training.data.prepared_loader import LoaderView, PreparedLoader
+from nbddp._training.guards import model_guards
+from nbddp._training.model import requirements
+from nbddp._training.model.replica import DDP_OPTIONS, IndexableReplica, Replica, options_of
 
 _CALLER = "nbddp.prepare"
 
@@ -92,20 +95,20 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
         model, wrapper = _unwrap(item)
         model_guards.excuse(item)
         if world.world_size() > 1:
-            modules.require_whole(model)
+            requirements.require_whole(model)
         if given.get("sync_batchnorm") and any("BatchNorm" in getattr(m, "original_name", "") for m in model.modules()):
             raise ValueError("sync_batchnorm cannot reach layers inside TorchScript. Prepare the unscripted model.")
         if world.in_plain_cell():
             world.follow(model)
-        elif {tensor.device for _, tensor in modules.named_tensors(model)} - {world.device()}:
+        elif {tensor.device for _, tensor in requirements.named_tensors(model)} - {world.device()}:
             model.to(world.device())  # here, so that running out of memory on one rank is an error on all
         reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and wrapper._nbddp_fits()
         unchanged = reusable and given.items() <= options_of(wrapper).items()
-        return _Facts("a model", layout=modules.layout(model), reusable=unchanged)
+        return _Facts("a model", layout=requirements.layout(model), reusable=unchanged)
     if isinstance(item, (DataLoader, PreparedLoader)):
         loader = item.loader if isinstance(item, PreparedLoader) else item
-        orders.require_unsplit(loader)
-        length = orders.length_of(loader.dataset)
+        sample_order.require_unsplit(loader)
+        length = sample_order.length_of(loader.dataset)
         if world.world_size() == 1:
             return _Facts("a loader", length=length)
         return _Facts("a loader", length=length, selection=_selection(loader), content=_content(loader.dataset))
@@ -130,7 +133,7 @@ def _cure(item: Any) -> str:
 
 def _compare(each: tuple[_Facts, ...]) -> None:
     if each[0].layout is not None:
-        modules.require_alike(_CALLER, [fact.layout or [] for fact in each])
+        requirements.require_alike(_CALLER, [fact.layout or [] for fact in each])
         return
     cure = "It splits the data itself, so pass the same, whole loader"
     _require_same("the dataset's length differs", [fact.length for fact in each], cure)
@@ -153,8 +156,8 @@ def _require_same(what: str, found: Any, cure: str) -> None:
 
 def _selection(loader: DataLoader[Any]) -> str:
     """A digest of what picks the loader's samples, as far as that can be read without running it."""
-    root, dataset = orders.root_sampler(loader), loader.dataset
-    picks: list[Any] = [getattr(orders.samplers_in(loader)[0], "batch_size", None), loader.drop_last]
+    root, dataset = sample_order.root_sampler(loader), loader.dataset
+    picks: list[Any] = [getattr(sample_order.samplers_in(loader)[0], "batch_size", None), loader.drop_last]
     if isinstance(root, SubsetRandomSampler):
         picks.append(_ends(root.indices))
     elif isinstance(root, (list, tuple, range, np.ndarray, torch.Tensor)):
@@ -198,7 +201,7 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
     model, wrapper = _unwrap(item)
     # A pool of one gets a wrapper too, since its variables may be handed on to a larger pool.
     on_rank = world.world_size() > 1 or (_host.current.device is not None and not world.is_alone())
-    if not on_rank or not any(tensor.requires_grad for _, tensor in modules.named_tensors(model)):
+    if not on_rank or not any(tensor.requires_grad for _, tensor in requirements.named_tensors(model)):
         if on_rank and given.get("init_sync", True):
             sync(model)
         if not on_rank and not hasattr(model, "no_sync"):

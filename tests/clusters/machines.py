@@ -67,7 +67,7 @@ class Machine:
         return found
 
     def of_the_pool(self):
-        return self.processes("nbddp._node.agent") + self.processes("nbddp._worker")
+        return self.processes("nbddp._node.agent") + self.processes("nbddp._rank")
 
     def crash(self):
         def all_killed():

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nbddp._objects.buffers.mappings import new_file
 from nbddp._protocol import messages as m
 from nbddp._protocol import network, tls
 from nbddp._protocol.network import NetworkChannel
-from nbddp._state.memory import new_file
 
 
 @pytest.fixture

@@ -6,13 +6,13 @@ import torch
 
 import nbddp
 from nbddp._errors import NbddpError
-from nbddp._notebook import layout
-from nbddp._notebook.clusters import checks
-from nbddp._notebook.clusters.hosts import survey_here
+from nbddp._kernel.pool import layout
+from nbddp._kernel.pool.clusters import compatibility
+from nbddp._kernel.pool.clusters.hosts import survey_here
 from nbddp._options import PoolOptions
 from nbddp._protocol.messages import Inventory
 
-FOUND = msgspec.convert(survey_here(), checks.Survey)
+FOUND = msgspec.convert(survey_here(), compatibility.Survey)
 PACKAGES = {"nbddp": "1.0", "torch": "2.9.0+cpu", "cryptography": "44"}
 
 
@@ -37,12 +37,12 @@ def test_the_survey_finds_the_true_versions():
 )
 def test_other_software_is_refused_by_the_name_of_the_node(node, words):
     with pytest.raises(NbddpError, match=f"odd {words}") as refusal:
-        checks.check_software(survey(), {"fine": survey(), "odd": node})
+        compatibility.check_software(survey(), {"fine": survey(), "odd": node})
     assert "fine" not in str(refusal.value)
 
 
 def test_the_kernel_may_have_the_cpu_build_of_torch():
-    checks.check_software(survey(), {"node": survey({"torch": "2.9.0+cu128", "cryptography": "41"})})
+    compatibility.check_software(survey(), {"node": survey({"torch": "2.9.0+cu128", "cryptography": "41"})})
 
 
 def test_too_few_gpus_names_the_node():
@@ -56,15 +56,15 @@ def test_too_few_gpus_names_the_node():
 
 
 def test_two_engines_may_not_share_gpus():
-    checks.check_own_gpus({"a": survey(visible="0,1"), "b": survey(visible="2,3")})
+    compatibility.check_own_gpus({"a": survey(visible="0,1"), "b": survey(visible="2,3")})
     with pytest.raises(NbddpError, match="a and b are one machine"):
-        checks.check_own_gpus({"a": survey(visible=None), "b": survey(visible=None)})
+        compatibility.check_own_gpus({"a": survey(visible=None), "b": survey(visible=None)})
 
 
 def test_names_are_unique_on_one_host():
     hosts = {index: survey(hostname=name) for index, name in enumerate(("a", "b", "a"))}
-    assert checks.names(hosts, []) == {0: "a/0", 1: "b", 2: "a/2"}
-    assert checks.names({2: hosts[2]}, ["a/0", "b"]) == {2: "a/2"}
+    assert compatibility.names(hosts, []) == {0: "a/0", 1: "b", 2: "a/2"}
+    assert compatibility.names({2: hosts[2]}, ["a/0", "b"]) == {2: "a/2"}
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import textwrap
 
 import nbformat
 
-from nbddp._export import command
+from nbddp._export.translate import command
 
 IMPORTS = """
     %load_ext nbddp

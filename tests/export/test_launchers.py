@@ -6,9 +6,9 @@ import sys
 import pytest
 from export.scripts import IMPORTS, Run, export, free_port, world
 
-from nbddp import _backends
 from nbddp._errors import NbddpError
-from nbddp._export.runtime.environment import world_in
+from nbddp._export.runtime.launch_environment import world_in
+from nbddp._integrations import sagemaker
 
 TRAINING = [
     IMPORTS,
@@ -120,13 +120,13 @@ def test_a_senseless_environment_is_refused(env, said):
 
 
 def test_a_missing_backend_is_passed_over_and_a_broken_one_is_not(tmp_path, monkeypatch):
-    _backends.load("smddp")
+    sagemaker.load("smddp")
     install_smddp(tmp_path, "import a_library_that_smddp_needs")
     monkeypatch.syspath_prepend(tmp_path)
     try:
-        _backends.load("gloo")
+        sagemaker.load("gloo")
         with pytest.raises(ModuleNotFoundError, match="a_library_that_smddp_needs"):
-            _backends.load("cpu:gloo,cuda:smddp")
+            sagemaker.load("cpu:gloo,cuda:smddp")
     finally:
         for name in [name for name in sys.modules if name.startswith("smdistributed")]:
             del sys.modules[name]

@@ -4,8 +4,8 @@ import textwrap
 
 import pytest
 
-from nbddp._export.notebook import Cell
-from nbddp._export.plan import plan
+from nbddp._export.translate.notebook import Cell
+from nbddp._export.translate.plan import plan
 
 
 def planned(*sources):

@@ -27,7 +27,7 @@ RAISE, KILL = "raise ValueError('planned')", "torch.cuda.synchronize(); os.kill(
 ASSERT = "rows[torch.tensor([99], device=device)]"
 #: As with a driver that lets no side stream through.
 UNREADABLE = (
-    "vars(__import__('sys').modules['nbddp._worker.accelerator']).update(on_side_stream=lambda: time.sleep(99))"
+    "vars(__import__('sys').modules['nbddp._compat.pytorch.cuda']).update(on_side_stream=lambda: time.sleep(99))"
 )
 
 

@@ -35,7 +35,7 @@ def test_changes_cross_in_both_directions_and_views_stay_views(one_gpu):
 @pytest.mark.parametrize("length", [0, 7, 8, (16 << 20) + 11])
 def test_the_fingerprint_is_the_same_on_both_kinds_of_device(one_gpu, length):
     one_gpu.run(f"""
-        from nbddp._state.devices import fingerprint
+        from nbddp._objects.buffers.devices import fingerprint
         data = torch.randint(256, ({length},), dtype=torch.uint8)
     """)
     assert one_gpu.on_ranks("fingerprint(data.to(device)) == fingerprint(data)") == [True]

@@ -22,12 +22,12 @@ def test_pdb_lists_steps_and_sees_the_notebooks_other_variables(nb):
     cell = nb.run("%%ddp --show 1\nmodel(torch.tensor(7 + rank))\ndist.barrier(); print('past')", answers=answers)
     assert cell.text.count("[rank 0] (Pdb) ") == len(answers) and "[rank 1] (Pdb)" not in cell.text
     assert cell.text.count("] 777") == 2 and "hidden = x * 111" in cell.text and "] 144" in cell.text
-    assert "def relu" in cell.text and "_worker" not in cell.text and "[rank 1] past" in cell.text
+    assert "def relu" in cell.text and "nbddp/_" not in cell.text and "[rank 1] past" in cell.text
 
 
 def test_stepping_off_the_end_of_the_cell_ends_it(nb):
     cell = nb.run("%%ddp\nimport pdb; pdb.set_trace()\nx = 1", answers=["!y = 5", *["n"] * 9])
-    assert "_worker" not in cell.text and nb.value("x, y") == (1, 5)
+    assert "nbddp/_" not in cell.text and nb.value("x, y") == (1, 5)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_the_traceback_has_the_users_lines_and_one_root_cause(nb):
         and cell.said.count("cannot be multiplied") == 1
     )
     assert "line 3\n" in cell.said and "----> 3 forward(torch" in cell.said and "line 2, in forward" in cell.said
-    assert "site-packages" not in cell.said and "_worker" not in cell.said and nb.on_ranks("os.getpid()") == pids
+    assert "site-packages" not in cell.said and "nbddp/_" not in cell.said and nb.on_ranks("os.getpid()") == pids
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_a_stop_in_a_blocked_collective_leaves_no_mode_switched_on(nb, blocked):
 def test_stop_works_during_start_up(open_notebook, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys, time\n"
-        "while 'nbddp._worker.server' in sys.orig_argv and not os.path.exists(os.environ['GO']): time.sleep(0.05)"
+        "while 'nbddp._rank.fork_server' in sys.orig_argv and not os.path.exists(os.environ['GO']): time.sleep(0.05)"
     )
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     nb = open_notebook(imports=False, env={"PYTHONPATH": path, "GO": str(tmp_path / "go")})
@@ -234,7 +234,7 @@ def test_a_rank_killed_a_moment_before_a_cell_does_not_fail_it(nb):
 
 
 @pytest.mark.parametrize(
-    ("victim", "word"), [("rank", "rank 1"), ("_worker.server", "fork server"), ("_node.supervisor", "supervisor")]
+    ("victim", "word"), [("rank", "rank 1"), ("_rank.fork_server", "fork server"), ("_node.supervisor", "supervisor")]
 )
 def test_a_process_that_dies_between_cells_is_replaced(nb, victim, word):
     nb.run("%%ddp\nmine = torch.full((100_000,), rank)")

@@ -31,7 +31,7 @@ def test_ddp_training_matches_one_process(nb, start_method):
     nb.run("%%ddp\ntrain(DDP(model), x[rank::world_size])")
     assert nb.value("(model(x) - alone(x)).abs().max().item()") < 1e-5
     started_as = psutil.Process(nb.on_ranks("os.getpid()")[0]).cmdline()
-    assert ("nbddp._worker.start" in started_as) == (start_method == "spawn")
+    assert ("nbddp._rank.startup" in started_as) == (start_method == "spawn")
 
 
 def test_a_cell_runs_without_torch_in_the_kernel_and_leaves_nothing_at_a_restart(open_notebook):
@@ -48,7 +48,7 @@ def test_nothing_outlives_a_kernel_killed_in_the_middle_of_a_cell(open_notebook)
     nb.run("persistent = DataLoader(range(9), num_workers=1, persistent_workers=True); list(persistent);")
     nb.run("%%ddp\nimport subprocess\nloose = subprocess.Popen(['sleep', '600'], start_new_session=True)")
     nb.run("%%ddp\nbatches = iter(DataLoader(range(99), num_workers=1))")
-    folder = os.path.dirname(nb.value("nbddp._notebook.api.current.read_log(0).path"))
+    folder = os.path.dirname(nb.value("nbddp._kernel.api.current.read_log(0).path"))
     assert stat.S_IMODE(os.stat(folder).st_mode) == 0o700
     ours = [process for process in nb.processes() if "ipykernel_launcher" not in process.cmdline()]
     nb.client.execute("%%ddp\nimport ctypes; ctypes.PyDLL(None).sleep(600)")
@@ -69,7 +69,7 @@ def test_only_loopback_is_listened_on_and_torchruns_variables_are_set(nb):
 
 def test_the_cores_are_divided(nb):
     nb.run("os.environ.pop('OMP_NUM_THREADS', None);")
-    cores = nb.value("nbddp._protocol.sizes.permitted_cores()")
+    cores = nb.value("nbddp._resources.permitted_cores()")
     assert nb.on_ranks("torch.get_num_threads()") == [max(cores // 2, 1)] * 2
     nb.run("%ddp start -n 1")
     assert nb.on_ranks("torch.get_num_threads()") == [cores]

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from nbddp._compat.pytorch import cuda
 from nbddp._errors import NbddpError
-from nbddp._notebook import environment
-from nbddp._notebook.layout import Layout, resolve
+from nbddp._kernel.pool.layout import Layout, resolve
 from nbddp._options import PoolOptions
+from nbddp._process_state import environment
 from nbddp._protocol.messages import Inventory
-from nbddp._worker import accelerator
 
 UUIDS = ["GPU-aa11", "GPU-bb22", "GPU-cc33", "GPU-dd44"]
 #: What the CUDA runtime is made to answer, so that a test can tell that it, and not NVML, was asked.
@@ -39,18 +39,18 @@ def test_gpus_are_counted_as_cuda_would(four_gpus, monkeypatch, visible, count):
     before = environment.read_at_start()
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert accelerator.survey() == (count, False)
+    assert cuda.survey() == (count, False)
     assert (environment.read_at_start() != before) == (visible is not None)
 
 
 def test_without_nvml_the_runtime_counts(four_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "_raw_device_count_nvml", lambda: -1)
-    assert accelerator.survey() == (RUNTIME, False)
+    assert cuda.survey() == (RUNTIME, False)
 
 
 def test_a_fork_of_a_process_that_has_started_cuda_is_reported(four_gpus, monkeypatch):
     monkeypatch.setattr(torch.cuda, "_is_in_bad_fork", lambda: True)
-    assert accelerator.survey() == (4, True)
+    assert cuda.survey() == (4, True)
 
 
 def machine(gpus):

@@ -6,8 +6,8 @@ import types
 import pynvml
 import pytest
 
+from nbddp._kernel.doctor import machine_checks
 from nbddp._node import meters
-from nbddp._notebook import checkup
 from nbddp._protocol.messages import Inventory
 
 
@@ -78,12 +78,12 @@ def test_a_failure_leaves_the_hosts_figures(nvml, name, code):
 def test_the_doctor_says_why_torch_sees_no_gpu(nvml, monkeypatch, count, backends, visible, verdict, words):
     if visible is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    (finding,) = checkup.gpus(Inventory(count, backends, "2"))
+    (finding,) = machine_checks.gpus(Inventory(count, backends, "2"))
     assert finding.verdict == verdict
     assert words in finding.text + finding.cure
 
 
 def test_broken_nvml_does_not_fail_the_doctor(nvml):
     nvml("nvmlInit", pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-    findings = list(checkup.gpus(Inventory(2, ["nccl"], "2")))
+    findings = list(machine_checks.gpus(Inventory(2, ["nccl"], "2")))
     assert [(finding.verdict, finding.subject) for finding in findings] == [("ok", "GPUs"), ("note", "NVML")]

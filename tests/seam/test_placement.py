@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from nbddp import _host
-from nbddp._state import blobs, devices
-from nbddp._state.patch import Patch
-from nbddp._state.scan import Scan
-from nbddp._state.table import Namespace, Table
+from nbddp._objects.buffers import blobs, devices
+from nbddp._objects.patch import Patch
+from nbddp._objects.scan import Scan
+from nbddp._objects.table import Namespace, Table
 
 
 def send(value, monkeypatch, to):

@@ -20,11 +20,11 @@ import warnings
 import cloudpickle
 from state.specimens import made_with
 
-from nbddp._state import blobs
-from nbddp._state.origins import is_importable
-from nbddp._state.patch import Patch
-from nbddp._state.scan import Scan
-from nbddp._state.table import Namespace, Table
+from nbddp._objects.buffers import blobs
+from nbddp._objects.origins import is_importable
+from nbddp._objects.patch import Patch
+from nbddp._objects.scan import Scan
+from nbddp._objects.table import Namespace, Table
 
 #: Importing these opens a browser, prints, starts a program, or needs a screen.
 NOT_IMPORTED = {"antigravity", "this", "idlelib", "turtle", "turtledemo", "tkinter", "__main__", "test", "lib2to3"}

@@ -13,9 +13,9 @@ from state import sweep
 from state.hinted import CASES, NEEDS, PRELUDE
 
 import nbddp
-from nbddp._state import blobs
-from nbddp._state.patch import Patch
-from nbddp._state.table import Namespace, Table
+from nbddp._objects.buffers import blobs
+from nbddp._objects.patch import Patch
+from nbddp._objects.table import Namespace, Table
 
 #: Where nbddp differs from cloudpickle, by reason: words of the fault, and an object of the sweep that shows it.
 DIFFERENCES = {

@@ -2,10 +2,10 @@
 
 import pytest
 
+from nbddp import _resources
+from nbddp._kernel.advice.failures import how_it_ended
 from nbddp._node import processes, streams
-from nbddp._notebook.views.failures import how_it_ended
 from nbddp._protocol import messages as m
-from nbddp._protocol import sizes
 
 
 @pytest.fixture
@@ -15,8 +15,8 @@ def cgroup(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(sizes, "_CGROUP", tmp_path)
-    monkeypatch.setattr(sizes, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(_resources, "_CGROUP", tmp_path)
+    monkeypatch.setattr(_resources, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(16)))
     return make
 
@@ -32,12 +32,12 @@ def cgroup(tmp_path, monkeypatch):
 )
 def test_permitted_cores(cgroup, membership, files, cores):
     cgroup(membership, files)
-    assert sizes.permitted_cores() == cores
+    assert _resources.permitted_cores() == cores
 
 
 def test_free_memory_counts_the_cache_as_free(cgroup):
     cgroup("0::/\n", {"memory.max": "1000\n", "memory.current": "900\n", "memory.stat": "inactive_file 50\n"})
-    assert sizes.free_memory() == 150
+    assert _resources.free_memory() == 150
 
 
 def test_the_oom_killer_is_named_only_with_evidence(cgroup):

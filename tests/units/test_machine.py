@@ -2,8 +2,8 @@
 
 import pytest
 
-from nbddp._notebook.diagnosis import diagnose, mismatch_in
-from nbddp._notebook.machine import Machine
+from nbddp._kernel.run.deadlocks import diagnose, mismatch_in
+from nbddp._kernel.run.state_machine import Machine
 from nbddp._protocol import messages as m
 
 

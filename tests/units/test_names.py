@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from nbddp._state.names import of_cell
+from nbddp._objects.names import of_cell
 
 
 @pytest.mark.parametrize(

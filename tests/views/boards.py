@@ -2,7 +2,7 @@
 
 from html.parser import HTMLParser
 
-from nbddp._notebook.board import Board, Row
+from nbddp._kernel.run.progress import Board, Row
 from nbddp._protocol.messages import Status
 
 

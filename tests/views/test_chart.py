@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from views.boards import Page
 
-from nbddp._notebook.views.chart import chart, sparkline
-from nbddp._notebook.views.outline import Outline
+from nbddp._kernel.views.chart import chart, sparkline
+from nbddp._kernel.views.downsampling import Outline
 
 pytestmark = pytest.mark.filterwarnings("error")
 

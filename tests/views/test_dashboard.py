@@ -7,7 +7,7 @@ import ipywidgets
 import pytest
 from views.boards import Page, board_of, end
 
-from nbddp._notebook.views import dashboard
+from nbddp._kernel.views.dashboard import schedule
 from nbddp._protocol.messages import Wait
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -16,7 +16,7 @@ WIDGET = "application/vnd.jupyter.widget-view+json"
 class Screen:
     def __init__(self, monkeypatch):
         self.now, self.displays, self.sent, self.models = 0.0, [], [], []
-        monkeypatch.setattr(dashboard, "display", lambda data, **how: self.displays.append((data, how)))
+        monkeypatch.setattr(schedule, "display", lambda data, **how: self.displays.append((data, how)))
         monkeypatch.setattr(ipywidgets.Widget, "_widget_construction_callback", self.models.append)
         monkeypatch.setattr(ipywidgets.Widget, "_should_send_property", lambda *_: False)
         monkeypatch.setattr(ipywidgets.HTML, "notify_change", lambda _, change: self._changed(change))
@@ -27,7 +27,7 @@ class Screen:
 
     def open(self, board, rich=True):
         board.started = self.now
-        self.dash = dashboard.Dashboard(board, rich, lambda: self.now)
+        self.dash = schedule.Dashboard(board, rich, lambda: self.now)
         return self.dash
 
     def wait(self, seconds, each_tick=lambda: None):
@@ -202,8 +202,8 @@ def test_a_terminal_gets_a_few_plain_lines(screen, capsys):
 def test_ipywidgets_is_imported_only_to_draw():
     code = """
 import sys
-from nbddp._notebook.board import Board
-from nbddp._notebook.views.dashboard import Dashboard
+from nbddp._kernel.run.progress import Board
+from nbddp._kernel.views.dashboard.schedule import Dashboard
 Dashboard(Board(), rich=True).close()
 assert "ipywidgets" not in sys.modules
 """

@@ -4,7 +4,7 @@ from collections import deque
 import pytest
 from views.boards import board_of
 
-from nbddp._notebook.views.pace import Pace
+from nbddp._kernel.views.dashboard.stragglers import Pace
 
 
 def watch(board, seconds, pace=None, start=0.0):

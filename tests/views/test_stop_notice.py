@@ -2,7 +2,7 @@
 
 import pytest
 
-from nbddp._notebook.views.stopping import Stopping
+from nbddp._kernel.views.stopping import Stopping
 
 
 @pytest.mark.parametrize(

@@ -20,13 +20,13 @@ import torch
 import nbddp
 from nbddp._errors import NbddpError
 from nbddp._export.runtime import process
+from nbddp._export.runtime.given_names import Provided
 from nbddp._export.runtime.group import Group
 from nbddp._export.runtime.mirror import Mirror
 from nbddp._export.runtime.per_rank import PerRank
-from nbddp._export.runtime.provided import Provided
 from nbddp._export.runtime.seeds import Seeds
 from nbddp._export.runtime.view import View
-from nbddp._state.kinds import wrappers
+from nbddp._objects.kinds import wrappers
 from nbddp._training import guards, metrics, world
 
 

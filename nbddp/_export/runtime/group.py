@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from nbddp import _backends, _host
+from nbddp import _host
 from nbddp._errors import NbddpError
-from nbddp._export.runtime import environment
+from nbddp._export.runtime import launch_environment
+from nbddp._integrations import sagemaker
 from nbddp._training import world
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Group:
         """A world of one, for the helpers and for any library that asks `torch.distributed`."""
         default, dist.group.WORLD = dist.group.WORLD, None
         try:
-            with world.alone(), environment.hidden():
+            with world.alone(), launch_environment.hidden():
                 yield
         finally:
             dist.group.WORLD = default
@@ -112,5 +113,5 @@ def _choose(wanted: str | None) -> str | None:
 
 
 def _available(name: str) -> bool:
-    _backends.load(name)
+    sagemaker.load(name)
     return all(dist.is_backend_available(part.rpartition(":")[2].strip()) for part in name.lower().split(","))

@@ -14,7 +14,7 @@ import xxhash
 
 from nbddp._export.runtime import shapes
 from nbddp._export.runtime.shapes import is_of_notebook
-from nbddp._state import memory
+from nbddp._objects.buffers import mappings
 
 #: Gives an object's token if the other side has the object already, else None.
 Refer = Callable[[Any], "int | None"]
@@ -79,7 +79,7 @@ def _reduce_tensor(obj: Any) -> tuple[Any, ...] | None:
         return None
     flat = obj.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
     # Not `.numpy()`, after which the storage can never be resized.
-    data = pickle.PickleBuffer(memory.at(flat.data_ptr(), flat.nbytes, flat)) if flat.numel() else b""
+    data = pickle.PickleBuffer(mappings.at(flat.data_ptr(), flat.nbytes, flat)) if flat.numel() else b""
     return _tensor, (data, obj.dtype, tuple(obj.shape), obj.device, obj.requires_grad and obj.is_leaf)
 
 

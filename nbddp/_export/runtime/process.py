@@ -10,18 +10,18 @@ from collections.abc import Collection, Iterator
 import torch
 
 from nbddp._export.runtime.group import Group
-from nbddp._state import ambient
+from nbddp._process_state import setting_table
 from nbddp._training import metrics
 
 
 @contextlib.contextmanager
 def shared_settings(group: Group, source: int, receivers: Collection[int]) -> Iterator[None]:
     """What the block does on `source` to the directory, the environment or torch's settings is so on `receivers`."""
-    before = ambient.snapshot()
+    before = setting_table.snapshot()
     yield
-    changes = group.broadcast(ambient.difference(ambient.snapshot(), before), source)
+    changes = group.broadcast(setting_table.difference(setting_table.snapshot(), before), source)
     if group.rank in receivers:
-        ambient.apply({name: value for name, value in changes.items() if name not in ambient.STREAMS})
+        setting_table.apply({name: value for name, value in changes.items() if name not in setting_table.STREAMS})
 
 
 @contextlib.contextmanager

@@ -13,8 +13,8 @@ import torch
 import xxhash
 
 from nbddp._export.runtime.group import Group
-from nbddp._state import ambient
-from nbddp._state.seeding import SeedWatch, gpu_seed
+from nbddp._process_state import setting_table
+from nbddp._process_state.seeding import SeedWatch, gpu_seed
 
 _TORCH = "random:torch"
 
@@ -30,13 +30,13 @@ class Seeds:
         #: The seed that the GPU's generator follows. None if it is to be seeded anew.
         self._gpu_from: int | None = None
         watch = SeedWatch(self._mark)
-        for stream in ambient.STREAMS:
+        for stream in setting_table.STREAMS:
             watch.watch(stream)
 
     def before_ddp_cell(self, restart: bool) -> None:
         if restart:
             self._apart, self._gpu_from = {}, None
-        ambient.apply(self._apart)
+        setting_table.apply(self._apart)
         self._torch_seed = torch.initial_seed()
         if self._gpu_from != self._torch_seed and self._group.device.type == "cuda":
             torch.cuda.manual_seed(gpu_seed(self._torch_seed, self._group.rank))
@@ -61,11 +61,11 @@ class Seeds:
         self._follow(0)
 
     def _mark(self, stream: str) -> None:
-        self._marks[stream] = xxhash.xxh3_64_digest(ambient.read(stream) or b"")
+        self._marks[stream] = xxhash.xxh3_64_digest(setting_table.read(stream) or b"")
 
     def _follow(self, source: int) -> None:
-        ambient.apply(self._group.broadcast(_states(ambient.STREAMS), source))
+        setting_table.apply(self._group.broadcast(_states(setting_table.STREAMS), source))
 
 
 def _states(streams: Iterable[str]) -> dict[str, bytes]:
-    return {stream: state for stream in streams if (state := ambient.read(stream))}
+    return {stream: state for stream in streams if (state := setting_table.read(stream))}

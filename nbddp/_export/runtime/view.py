@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from nbddp._errors import NbddpError
 from nbddp._export.runtime import shapes
 from nbddp._export.runtime.shapes import Slot
-from nbddp._state.kinds import shards
+from nbddp._objects.kinds import dtensors
 
 #: In a longer container only the two ends are looked at, unless something there needs replacing.
 _MOST_SEARCHED = 5_000
@@ -100,7 +100,7 @@ class View:
             return self._show(module)
         if isinstance(obj, torch.Tensor):
             away = self._is_away(obj) and obj not in self._resident
-            return _twin(obj) if away or shards.is_shard(obj) else obj
+            return _twin(obj) if away or dtensors.is_shard(obj) else obj
         if isinstance(obj, torch.nn.Module):
             self._unshard(obj)
         if (shape := shapes.shape_of(obj)) and shape.has_children and len(items := shape.get(obj)) <= _MOST_SEARCHED:
@@ -155,7 +155,7 @@ def _rewrite(obj: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def _twin(tensor: Any) -> torch.Tensor:
-    whole = tensor.detach().full_tensor() if shards.is_shard(tensor) else tensor.detach()
+    whole = tensor.detach().full_tensor() if dtensors.is_shard(tensor) else tensor.detach()
     twin: torch.Tensor = whole.to("cpu", copy=True)
     if isinstance(tensor, torch.nn.Parameter):
         twin = torch.nn.Parameter(twin, requires_grad=False)
@@ -165,9 +165,9 @@ def _twin(tensor: Any) -> torch.Tensor:
 
 
 def _write_back(own: Any, twin: torch.Tensor) -> None:
-    if shards.is_shard(own):
+    if dtensors.is_shard(own):
         if own.is_leaf:
-            shards.take_part(own, twin.detach(), twin.grad, twin.requires_grad)
+            dtensors.take_part(own, twin.detach(), twin.grad, twin.requires_grad)
         return
     with torch.inference_mode(own.is_inference()):
         if (own.shape, own.dtype) != (twin.shape, twin.dtype):
@@ -183,5 +183,5 @@ def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
             if type(value) is torch.Tensor and key != "step":
-                sharded = shards.is_shard(parameter) and value.shape == parameter.shape
-                state[key] = shards.part_of(parameter, value) if sharded else value.to(parameter.device)
+                sharded = dtensors.is_shard(parameter) and value.shape == parameter.shape
+                state[key] = dtensors.part_of(parameter, value) if sharded else value.to(parameter.device)

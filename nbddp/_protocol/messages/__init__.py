@@ -9,10 +9,10 @@ from typing import Union
 
 import msgspec
 
-from nbddp._protocol.messages.nodes import *  # noqa: F403
 from nbddp._protocol.messages.parts import *  # noqa: F403
 from nbddp._protocol.messages.parts import Message as Message
-from nbddp._protocol.messages.ranks import *  # noqa: F403
+from nbddp._protocol.messages.with_nodes import *  # noqa: F403
+from nbddp._protocol.messages.with_ranks import *  # noqa: F403
 
 _ANY = Union[tuple(Message.__subclasses__())]  # type: ignore[valid-type]  # noqa: UP007
 encode = msgspec.msgpack.Encoder().encode

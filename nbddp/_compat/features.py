@@ -1,0 +1,78 @@
+"""The table of all that nbddp needs of other libraries' insides. Runs in every process, and imports no library itself.
+
+Each `Feature` is one row: the private names that it needs, the methods that it patches, and what the user loses
+without it. Code asks `holds` before it touches any of those, so a release that has moved one costs that feature and
+one notice, and never an error at import.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbddp import _host
+from nbddp._compat.patching import around
+
+_log = logging.getLogger(__name__)
+
+#: Every row whose module has been imported.
+TABLE: list[Feature] = []
+
+
+@dataclass(eq=False)
+class Feature:
+    name: str
+    #: The top-level package that it reaches into. The doctor passes over a row whose package is not installed.
+    library: str
+    #: The end of a sentence that begins "without it,".
+    loss: str
+    #: What must exist, each as "module:Class.attribute".
+    needs: Sequence[str] = ()
+    #: By target, written like a need: the function that `install` has it call, with the original as first argument.
+    patches: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    #: For what a name's existence does not show, such as an instance's attributes. It returns False or raises.
+    probe: Callable[[], object] = lambda: True
+
+    def __post_init__(self) -> None:
+        TABLE.append(self)
+
+    @functools.cached_property
+    def fault(self) -> str:
+        """Why it does not hold; empty if it does. This imports the modules that it names."""
+        for target in (*self.needs, *self.patches):
+            try:
+                pkgutil.resolve_name(target)
+            except (ImportError, AttributeError):
+                return f"it has no {target.replace(':', '.')}"
+        try:
+            return "" if self.probe() else "it does not behave as nbddp expects"
+        except Exception as error:  # a probe calls private code of any release, which may raise anything
+            return f"trying it raised {type(error).__name__}: {error}"
+
+    @functools.cached_property
+    def holds(self) -> bool:
+        """Ask this where the feature is wanted. The first time that it is missed, the user is told."""
+        if self.fault:
+            _log.debug("%s is off: %s", self.name, self.fault)
+            _host.current.notice(self.notice)
+        return not self.fault
+
+    @property
+    def notice(self) -> str:
+        return f"{self.name} does not work with this release of {self.library} ({self.fault}). Without it, {self.loss}."
+
+    def install(self) -> None:
+        """Make all of its patches, or none."""
+        if self.holds:
+            for target, replacement in self.patches.items():
+                owner, _, name = target.replace(":", ":.").rpartition(".")
+                around(pkgutil.resolve_name(owner.replace(":.", ":")), name, replacement)
+
+
+def missed() -> list[Feature]:
+    """The features that this process has wanted and had to do without."""
+    return [feature for feature in TABLE if vars(feature).get("holds") is False]

@@ -1,0 +1,63 @@
+"""`launch` and `per_rank`, and the one session that they share with the magics."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from nbddp import _host
+from nbddp._errors import NbddpError
+from nbddp._kernel.session import Session
+from nbddp._kernel.settings import Settings
+from nbddp._objects.table import Namespace
+from nbddp._options import CellOptions, checked_nprocs, checked_timeout
+
+T = TypeVar("T")
+current: Session | None = None
+_making = threading.Lock()
+
+
+def session() -> Session:
+    global current
+    if _host.current.device is not None:
+        raise NbddpError("This code is on a rank already. Call it from a plain cell; here, nbddp.gather lists values.")
+    with _making:
+        if current is None and "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+            shell.extension_manager.load_extension("nbddp")
+        if current is None:
+            current = Session(Namespace(vars(sys.modules["__main__"])), Settings())
+        return current
+
+
+def launch(
+    fn: Callable[..., T],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    nprocs: int | None = None,
+    devices: str | Sequence[int] | None = None,
+    backend: str | None = None,
+    timeout: float | None = None,
+) -> list[T]:
+    """Call `fn(*args, **kwargs)` on every rank, and return the results by rank.
+
+    It works in a notebook, in a script and at the `python` prompt. As after a `%%ddp` cell, what rank 0 changed in
+    place is changed here too, and a failure raises `RankError`.
+    """
+    if not callable(fn):
+        raise NbddpError(f"launch() takes a function and then its arguments, not a {type(fn).__name__}.")
+    options = CellOptions(backend=backend)
+    options.nprocs = None if nprocs is None else checked_nprocs(nprocs)
+    options.devices = (
+        ",".join(map(str, devices)) if isinstance(devices, list | tuple) else None if devices is None else str(devices)
+    )
+    options.timeout = None if timeout is None else checked_timeout(timeout)
+    return session().call(fn, args, dict(kwargs or {}), options)
+
+
+def per_rank(name: str) -> list[Any]:
+    """Every rank's value of a variable, as a list: `per_rank("loss")`."""
+    if not isinstance(name, str):
+        raise NbddpError('per_rank() takes a variable\'s name, in quotes: per_rank("loss").')
+    return session().per_rank(name)

@@ -1,0 +1,115 @@
+"""Turns the text of a `%%ddp` cell into Python whose lines keep their numbers, or refuses it before anything runs."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import re
+import textwrap
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from nbddp._errors import NbddpError
+from nbddp._kernel.advice import failures
+from nbddp._objects import names
+
+_FIRST_LINE = "# %%ddp\n"
+_CELL_MAGIC = re.compile(r"\A((?:\s*(?:#.*)?\n)*)%%(\w+).*")
+_numbers: dict[str, int] = {}
+failures.cell_numbers.insert(0, _numbers)
+
+
+class SyntaxError(NbddpError):
+    """Named like the built-in, for which IPython would show nbddp's frames."""
+
+
+@dataclass
+class Source:
+    text: str
+    file: str
+    tree: ast.Module
+    names: names.Names
+    #: Its last expression is to be shown.
+    has_result: bool
+    timed: bool
+
+
+def read(shell: Any, cell: str) -> Source:
+    body = textwrap.dedent(cell.replace("\r\n", "\n"))
+    inner = _CELL_MAGIC.match(body)
+    if inner and inner[2] != "time":
+        raise NbddpError(f"%%{inner[2]} cannot run on the ranks. Put it above %%ddp, or in a plain cell.")
+    body = _CELL_MAGIC.sub(r"\1# %%time", body)
+    text = (_FIRST_LINE + body).removesuffix("\n") + "\n"
+    if shell.input_transformers_post or not _is_python(text):  # IPython's tokenizer takes a millisecond
+        text = shell.transform_cell(text)
+    known = getattr(shell.compile, "_filename_map", {})
+    number = next(reversed(known.values()), shell.execution_count)
+    file = shell.compile.cache(text, number)
+    _numbers[file] = number
+    try:
+        tree = ast.parse(text, file)
+        compile(tree, file, "exec", shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except (builtins.SyntaxError, ValueError) as error:
+        raise SyntaxError(_describe(error, text)) from None
+    for magic in magics_in(tree) if "_magic(" in text else ():
+        if magic != "time":
+            raise NbddpError(f"%{magic} cannot run on the ranks: only %time and !commands can. Put it in a plain cell.")
+    shows = bool(tree.body) and isinstance(tree.body[-1], ast.Expr)
+    rest = (
+        text.encode().splitlines()[(tree.body[-1].end_lineno or 1) - 1][tree.body[-1].end_col_offset :]
+        if shows
+        else b""
+    )
+    return Source(text, file, tree, names.of_cell(tree), shows and not rest.lstrip().startswith(b";"), bool(inner))
+
+
+def note_number(shell: Any, result: Any) -> None:
+    """IPython 7 does not record which cell a file name stands for."""
+    if not hasattr(shell.compile, "_filename_map") and getattr(result, "execution_count", None):
+        text, number = result.info.raw_cell, result.execution_count
+        _numbers[shell.compile.get_code_name(text, text, number)] = number
+
+
+def _is_python(text: str) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return bool(ast.parse(text))
+    except (builtins.SyntaxError, ValueError):
+        return False
+
+
+def depending_on_rank(tree: ast.Module) -> set[str]:
+    """The names that a cell works out from its rank or the number of ranks. On one rank, nothing else shows that."""
+    found: set[str] = set()
+    for statement in (node for node in tree.body if isinstance(node, ast.Assign)):
+        words = set(re.findall(r"\w+", ast.unparse(statement.value)))
+        if words & {"rank", "local_rank", "world_size", "get_rank", "shard", *found} and not words & {
+            "to",
+            "device_ids",
+        }:
+            found.update(
+                n.id
+                for target in statement.targets
+                for n in ast.walk(target)
+                if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
+            )
+    return found
+
+
+def magics_in(tree: ast.AST) -> list[str]:
+    found = []
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="run_line_magic" | "run_cell_magic"), [ast.Constant(name), *_]):
+                found.append(str(name))
+    return found
+
+
+def _describe(error: Exception, text: str) -> str:
+    if not isinstance(error, builtins.SyntaxError) or not error.lineno:
+        return str(error)
+    line = [*text.split("\n"), ""][min(error.lineno - 1, text.count("\n") + 1)]
+    return f"{error.msg}, on line {error.lineno} of the cell\n    {line}\n    {' ' * ((error.offset or 1) - 1)}^"

@@ -1,0 +1,239 @@
+"""`%%ddp` and `%ddp`, and the hooks by which nbddp follows the notebook's plain cells."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core import magic
+from IPython.core.magic import Magics, magics_class
+
+from nbddp._errors import NbddpError, RankError
+from nbddp._kernel import api
+from nbddp._kernel.advice import failures, provided_names
+from nbddp._kernel.ipython import cell_source, plain_cells
+from nbddp._kernel.pool import clusters
+from nbddp._kernel.run.run import Outcome
+from nbddp._kernel.session import Session
+from nbddp._kernel.settings import Settings
+from nbddp._kernel.views import status
+from nbddp._objects.stand_ins import Remote
+from nbddp._objects.table import UNBOUND, Namespace
+from nbddp._options import Parser, PoolOptions, cell_parser, hoist_magic, parse_cell_line, split_line
+from nbddp._protocol import messages as m
+from nbddp._training import metrics
+
+_decorators: Any = magic  # their annotations do not admit methods
+#: So that `%reload_ext` loses none of the ranks' own values.
+_unloaded: dict[Any, DDPMagics] = {}
+_COMMANDS = ("status", "start", "stop", "restart", "pull", "log", "debug", "doctor")
+
+
+@magics_class
+class DDPMagics(Magics, Settings):
+    def __init__(self, shell: Any) -> None:
+        super().__init__(shell=shell)
+        self.session = Session(Namespace(shell.user_ns, shell.user_ns_hidden), self, shell)
+        self.undo = contextlib.ExitStack()
+
+    @_decorators.no_var_expand
+    @_decorators.cell_magic("ddp")
+    def ddp_cell(self, line: str, cell: str) -> None:
+        """Run this cell on every GPU, with one process (a rank) for each.
+
+        The cell sees the notebook's variables, and what it does on rank 0 is there afterwards. It is given `rank`,
+        `local_rank`, `world_size`, `device` and `nbddp`, and torch.distributed is ready to use::
+
+            %%ddp
+            net, batches = nbddp.prepare(model, loader)
+
+        `%ddp?` lists the commands for the pool, and `%config DDPMagics` the defaults.
+        """
+        session = self.session
+        options = parse_cell_line(self._expand(line))
+        code = cell_source.read(session.shell, cell)
+        session.outbound.modules.note_assignments(code.tree)
+        order = m.Run(0, "cell", code.text, code.file, roots=["@result"] if code.has_result else [], timed=code.timed)
+        order.future_flags = session.shell.compile.flags & ~0x2200  # less the flags that are only for parsing
+        with session.working():
+            try:
+                if options.compare:
+                    importlib.import_module("nbddp._kernel.run.compare").compare(session, order, code.names, options)
+                else:
+                    self._show_result(session.run(order, code.names, options))
+                    session.shared.made_alone -= code.names.binds
+                    session.shared.made_alone |= (
+                        cell_source.depending_on_rank(code.tree) if session.shared.ledger.size == 1 else set()
+                    )
+            except RankError as error:
+                if (options.pdb or self.pdb) and session.post_mortems:
+                    print(error._shown, file=sys.stderr, flush=True)
+                    error._shown = f"\x1b[31mRankError\x1b[0m: {error}"
+                    session.debug(None)
+                raise error.with_traceback(None) from None
+            except (NbddpError, KeyboardInterrupt) as error:  # IPython keeps the frames, and so the cell's inputs
+                raise error.with_traceback(None) from None
+            finally:
+                session.unbind("@result")
+
+    ddp_cell.__doc__ = (
+        re.sub(r"(?m)^ {8}", "", ddp_cell.__doc__ or "")
+        + "\n"
+        + cell_parser().format_help().replace("usage:", "Usage:")
+    )
+
+    @_decorators.no_var_expand
+    @_decorators.line_magic("%ddp")
+    def misplaced(self, line: str) -> None:
+        """What IPython makes of a `%%ddp` below other code."""
+        raise NbddpError("%%ddp must come before any code in its cell. Move the lines above it to a cell of their own.")
+
+    def _expand(self, line: str) -> str:
+        line = re.sub(r"(^|\s)#.*", "", line)
+        if "{" not in line and "$" not in line:
+            return line
+        with self.session.working():
+            self.session.shared.pull(re.findall(r"\w+", " ".join(re.findall(r"\{.*?\}|\$\w+", line))))
+        return str(self.session.shell.var_expand(line, depth=0))
+
+    def _show_result(self, outcome: Outcome) -> None:
+        shell, results = self.session.shell, outcome.output.distinct_results()
+        value = self.session.shared.namespace.get("@result")
+        for label, display in results:
+            if label or value is UNBOUND or isinstance(value, Remote):
+                outcome.output.labelled(display, label)
+                continue
+            hook = shell.displayhook  # as the cell's own `Out[n]`, with `_` bound to it
+            hook.check_for_underscore()
+            hook.start_displayhook()
+            hook.write_output_prompt()
+            hook.update_user_ns(value)
+            hook.fill_exec_result(value)
+            hook.write_format_data(display.data, display.metadata)
+            hook.finish_displayhook()
+
+    @_decorators.no_var_expand
+    @_decorators.line_magic("ddp")
+    def ddp_line(self, line: str) -> None:
+        """Manage the pool of ranks that `%%ddp` cells run on.
+
+        %ddp [status]       the ranks, and what is held on them
+        %ddp start          start now; takes -n, --devices, --backend, --ipyparallel CLIENT, --ray [--nodes N]
+        %ddp restart        new processes, with the same variables; takes -n, --devices and --backend
+        %ddp stop           end every process, after fetching what only they have
+        %ddp pull [NAME...] fetch results that were left on the ranks
+        %ddp log RANK       everything that a rank has printed
+        %ddp debug [RANK]   a post-mortem in the frames of the last failure
+        %ddp doctor         check this machine, with a real pool
+        """
+        command, *words = split_line(self._expand(line)) or ["status"]
+        if command not in _COMMANDS:
+            cell = " To run a cell on the ranks, make `%%ddp` its first line." if command.startswith("-") else ""
+            raise NbddpError(f"%ddp has no command {command!r}. It has: {', '.join(_COMMANDS)}.{cell}")
+        run: Callable[[Parser, list[str]], None] = getattr(self, f"_{command}")
+        run(Parser(f"%ddp {command}"), words)
+
+    def _status(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        with self.session.working():
+            print(status.describe(self.session))
+
+    def _start(self, parser: Parser, words: list[str], afresh: bool = False) -> None:
+        parser.add_pool_options()
+        clusters.add_options(parser)
+        given = parser.read(words)
+        launcher = clusters.launcher_from(given, self.session)
+        self.session.start(PoolOptions(given.nprocs, given.devices, given.backend), launcher, afresh)
+        print(status.headline(self.session))
+
+    def _restart(self, parser: Parser, words: list[str]) -> None:
+        self._start(parser, words, afresh=True)
+
+    def _stop(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        self.session.stop()
+        print(status.headline(self.session))
+
+    def _pull(self, parser: Parser, words: list[str]) -> None:
+        parser.add_argument("names", nargs="*")
+        self.session.pull([name for word in parser.read(words).names for name in word.split(",") if name])
+
+    def _log(self, parser: Parser, words: list[str]) -> None:
+        parser.add_argument("rank", type=int)
+        print(status.log(self.session.read_log(parser.read(words).rank)), end="")
+
+    def _debug(self, parser: Parser, words: list[str]) -> None:
+        parser.add_argument("rank", type=int, nargs="?")
+        self.session.debug(parser.read(words).rank)
+
+    def _doctor(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        importlib.import_module("nbddp._kernel.doctor.report").run()
+
+    def after_plain_cell(self, result: Any = None) -> None:
+        metrics.fresh = True
+        session = self.session
+        cell_source.note_number(session.shell, result)
+        error = getattr(result, "error_in_exec", None)
+        provided_names.explain_absence(error)
+        provided_names.explain_placement(
+            None if isinstance(error, RankError) else error, session.shared.only_on_ranks_gpus
+        )
+        if not session.turn.acquire(blocking=False):  # a thread's `launch` must not hold up every plain cell
+            return
+        try:
+            session.outbound.modules.resolve()
+            if session.shared.ledger.names:
+                with session.working():  # entering it frees what the cell has deleted or rebound
+                    pass
+            if session.pool.layout is None and session.nodes.healthy:
+                session.pool.warm_up()
+                session.pool.preload()
+        finally:
+            session.turn.release()
+
+
+def load(shell: Any) -> None:
+    magics = _unloaded.pop(shell, None) or DDPMagics(shell)
+    shell.register_magics(magics)
+    api.current = session = magics.session
+    failures.cell_numbers.append(getattr(shell.compile, "_filename_map", {}))
+    plain_debugger = shell.debugger
+
+    def debugger(force: bool = False) -> Any:
+        """`%debug` and `%pdb` go to the rank that failed, not into nbddp."""
+        if getattr(sys, "last_value", None) is not session.last_error or session.last_error is None:
+            return plain_debugger(force)
+        return session.debug(None) if force or shell.call_pdb else None
+
+    shell.debugger = debugger
+    magics.undo.callback(delattr, shell, "debugger")
+    for hooks, hook in (
+        (shell.input_transformers_cleanup, hoist_magic),
+        (shell.ast_transformers, plain_cells.Watch(session)),
+    ):
+        hooks.insert(0, hook)
+        magics.undo.callback(hooks.remove, hook)
+    shell.events.register("post_run_cell", magics.after_plain_cell)
+    magics.undo.callback(shell.events.unregister, "post_run_cell", magics.after_plain_cell)
+    try:
+        with session.working():
+            session.warm_up()
+    except NbddpError as error:
+        session.say(str(error))
+
+
+def unload(shell: Any) -> None:
+    magics = shell.magics_manager.registry.pop("DDPMagics")
+    with contextlib.suppress(NbddpError):
+        magics.session.stop()
+    magics.session.surroundings.close()
+    magics.undo.close()
+    _unloaded[shell] = magics
+    for kind, name in (("line", "ddp"), ("line", "%ddp"), ("cell", "ddp")):
+        shell.magics_manager.magics[kind].pop(name, None)
+    api.current = None

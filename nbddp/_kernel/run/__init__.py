@@ -1,0 +1,1 @@
+"""One run on the ranks, from its start to its result."""

@@ -1,0 +1,1 @@
+"""The variables that the notebook shares with its ranks."""

@@ -1,0 +1,50 @@
+"""The dashboard's widget models, in the kernel: a fixed few, at any number of ranks. Works on ipywidgets 7 and 8."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import ipywidgets
+
+from nbddp._kernel.views.dashboard.summary import stylesheet
+
+
+class Widget:
+    """Named panes of HTML. Only a pane whose content has changed is sent again."""
+
+    def __init__(self, content: Mapping[str, str]) -> None:
+        # Left to itself every widget makes a layout and a style model of its own, and does not close them.
+        layout = ipywidgets.Layout()
+        style = ipywidgets.HTML.style.klass()
+        self._panes = {
+            name: ipywidgets.HTML(self._dressed(name, value), layout=layout, style=style)
+            for name, value in content.items()
+        }
+        layers = [self._panes[name] for name in ("switches", "rows", "outputs")]
+        # `add_class` would cost a message each.
+        ranks = ipywidgets.Box(layers, layout=layout, _dom_classes=["nbddp-ranks"])
+        self._root = ipywidgets.Box([self._panes["frame"], ranks], layout=layout, _dom_classes=["nbddp", "nbddp-live"])
+        self._models = [self._root, ranks, *self._panes.values(), layout, style]
+
+    def bundle(self) -> dict[str, Any]:
+        """What to display. ipywidgets 7 would display itself without an id, and so could not be replaced."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self._root.model_id}
+        return {"application/vnd.jupyter.widget-view+json": view}
+
+    def update(self, name: str, value: str) -> int:
+        """Set a pane's content, and return the number of bytes that this sent."""
+        pane, value = self._panes[name], self._dressed(name, value)
+        if pane.value == value:
+            return 0
+        pane.value = value
+        return len(value.encode())
+
+    def close(self) -> None:
+        for model in self._models:
+            model.close()
+
+    @staticmethod
+    def _dressed(name: str, value: str) -> str:
+        """The styles ride in the one pane that does not change."""
+        return stylesheet("summary.css") + stylesheet("live.css") + value if name == "switches" else value

@@ -1,0 +1,1 @@
+"""Bulk bytes: how they are named, stored, mapped and moved between devices."""

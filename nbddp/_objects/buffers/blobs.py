@@ -1,0 +1,151 @@
+"""Bulk bytes, named by their digest: where they come from, how they are stored in segments, how they are read.
+
+A segment is never written again once it is finished, because private mappings would show the write.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import xxhash
+
+from nbddp._objects.buffers import mappings
+from nbddp._protocol.channel import File
+from nbddp._protocol.records import Blob, Place
+from nbddp._resources import permitted_cores
+
+CHUNK = 64 << 20  # the stop button is heard between chunks
+_MOST_THREADS = 8  # more would only wait for memory
+_SEGMENT = 32 << 20  # small blobs share a file of about this size, and it is freed when the last of them goes
+_INLINE_EACH = 64 << 10
+_INLINE_IN_ALL = 512 << 10
+
+Buffer = bytes | bytearray | memoryview
+
+
+@dataclass(slots=True)
+class Source:
+    """A blob that has not been copied yet. It is good only until user code runs again."""
+
+    blob: Blob
+    chunks: Callable[[], Iterable[Buffer]]
+    #: A finished segment that holds just this blob already.
+    file: File | None = None
+
+    def read(self) -> bytes:
+        return b"".join(self.chunks())
+
+
+def from_buffer(data: Buffer) -> Source:
+    view = memoryview(data)
+    if len(view) <= CHUNK:
+        return Source(Blob(xxhash.xxh3_128_digest(view), len(view)), lambda: (view,))
+    with ThreadPoolExecutor(min(permitted_cores(), _MOST_THREADS), "nbddp-hash") as threads:
+        digests = b"".join(threads.map(_digest_of_chunk, _split(view)))
+    return Source(Blob(xxhash.xxh3_128_digest(digests), len(view)), lambda: _split(view))
+
+
+def _digest_of_chunk(chunk: memoryview) -> bytes:
+    digest = xxhash.xxh3_128()
+    digest.update(chunk)  # this form lets go of the GIL
+    return digest.digest()
+
+
+def from_memory(address: int, size: int, owner: object) -> Source:
+    view = mappings.at(address, size, owner) if size else memoryview(b"")
+    if size >= mappings.MAP_FROM and (mapping := mappings.unwritten(address, size)):
+        return Source(Blob(mapping.digest, size), lambda: _split(view), mapping.file)
+    return from_buffer(view)
+
+
+def _split(view: memoryview) -> Iterator[memoryview]:
+    return (view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
+
+
+def take_inline(sources: Iterable[Source]) -> tuple[dict[bytes, bytes], list[Source]]:
+    """The blobs that are worth putting in a message, and the rest."""
+    inline, rest, room = {}, [], _INLINE_IN_ALL
+    for source in sources:
+        if source.blob.size <= min(_INLINE_EACH, room):
+            inline[source.blob.digest] = source.read()
+            room -= source.blob.size
+        else:
+            rest.append(source)
+    return inline, rest
+
+
+def write_segments(
+    sources: Iterable[Source], first: int, on_disk: bool = False, progress: Callable[[int], None] | None = None
+) -> tuple[dict[bytes, Place], dict[int, File]]:
+    """Copy blobs into new segments, numbered from `first`."""
+    places: dict[bytes, Place] = {}
+    files: dict[int, File] = {}
+    numbers = itertools.count(first)
+    segment, end = -1, _SEGMENT
+    for source in sorted(sources, key=lambda source: source.blob.size):
+        if source.file:
+            places[source.blob.digest] = place = Place(next(numbers), 0, source.blob.size)
+            files[place.segment] = source.file
+            continue
+        if end + source.blob.size > _SEGMENT or segment < 0:
+            segment, end = next(numbers), 0
+            files[segment] = mappings.new_file(on_disk)
+        start = end = end + (-end % mappings.PAGE if source.blob.size >= mappings.MAP_FROM else 0)
+        for chunk in source.chunks():
+            rest = memoryview(chunk)
+            while rest:
+                count = os.pwrite(files[segment].fd, rest, end)
+                rest, end = rest[count:], end + count
+            if progress:
+                progress(len(chunk))
+        places[source.blob.digest] = Place(segment, start, end - start)
+    return places, files
+
+
+@dataclass
+class Reader:
+    """The blobs that a patch may use. All are on this machine before it starts."""
+
+    inline: Mapping[bytes, bytes]
+    places: Mapping[bytes, Place]
+    files: Mapping[int, File]
+
+    def mapped(self, blob: Blob) -> memoryview | None:
+        place = self.places.get(blob.digest)
+        if place is None or not mappings.can_map(place.offset, place.size):
+            return None
+        return mappings.map_private(self.files[place.segment], place.offset, mappings.Mapping(place.size, blob.digest))
+
+    def private(self, blob: Blob) -> memoryview:
+        """The blob as memory that the caller may keep and write to."""
+        if blob.digest in self.inline:
+            return memoryview(bytearray(self.inline[blob.digest]))
+        if view := self.mapped(blob):
+            return view
+        view = memoryview(bytearray(self.places[blob.digest].size))
+        self._read(blob, view)
+        return view
+
+    def overwrite(self, blob: Blob, address: int) -> None:
+        """Make the memory at `address`, which has the blob's size, hold the blob."""
+        if not blob.size:
+            return
+        place = self.places.get(blob.digest)
+        if place and place.offset % mappings.PAGE == 0 and mappings.mapping_at(address, blob.size):
+            mappings.remap(address, self.files[place.segment], place.offset, mappings.Mapping(blob.size, blob.digest))
+        elif place:
+            self._read(blob, mappings.at(address, blob.size))
+        else:
+            mappings.at(address, blob.size)[:] = self.inline[blob.digest]
+
+    def _read(self, blob: Blob, target: memoryview) -> None:
+        place, done = self.places[blob.digest], 0
+        while done < place.size:
+            count = os.preadv(self.files[place.segment].fd, [target[done : done + CHUNK]], place.offset + done)
+            if not count:
+                raise EOFError("a segment is shorter than its blob")
+            done += count

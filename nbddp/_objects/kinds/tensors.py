@@ -1,0 +1,224 @@
+"""Tensors and their storages. The storage carries the bytes and a tensor only its layout, so views stay views.
+
+A tensor travels with its gradient, hooks and attributes, but not with its autograd graph.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from nbddp._objects.buffers import devices, mappings
+from nbddp._objects.kinds import dtensors
+from nbddp._objects.kinds.base import Handler, Items, Parts, as_dict, attributes, items_of
+from nbddp._objects.kinds.instances import OBJECT, Objects
+from nbddp._protocol.records import Kind, Record, Trait
+
+if TYPE_CHECKING:
+    from nbddp._objects.patch import Patch
+    from nbddp._objects.scan import Scan
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+#: bitsandbytes marks its managed memory so. It looks like the CPU's and must stay where it is; a copy is ordinary.
+_PAGING = ("is_paged", "page_deviceid")
+
+
+class Layout(NamedTuple):
+    storage: Any
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    conjugate: bool
+    negative: bool
+
+    @classmethod
+    def of(cls, t: torch.Tensor) -> Layout:
+        offset = int(t.storage_offset())
+        return cls(t.untyped_storage(), t.dtype, offset, tuple(t.shape), t.stride(), t.is_conj(), t.is_neg())
+
+    def tensor(self) -> torch.Tensor:
+        t = torch.empty(0, dtype=self.dtype, device=self.storage.device)
+        t.set_(self.storage, self.offset, self.shape, self.strides)
+        t = t.conj() if self.conjugate else t
+        return t._neg_view() if self.negative else t
+
+
+def is_ordinary(t: torch.Tensor) -> bool:
+    """Whether it is a strided view of one storage, unlike sparse, quantized, lazy and wrapper tensors."""
+    plain = type(t).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(t)
+    return plain and t.layout is torch.strided and not (t.is_quantized or t.is_nested or t.is_meta)
+
+
+def is_movable(t: torch.Tensor) -> bool:
+    return is_ordinary(t) and not vars(t).get("is_paged")
+
+
+def is_readable(t: torch.Tensor) -> bool:
+    """A later replay of a compiled CUDA graph takes away the memory of its outputs, gradients included."""
+    try:
+        return not is_ordinary(t) or t.untyped_storage().data_ptr() >= 0
+    except RuntimeError:
+        return False
+
+
+class _TypedStorages(Objects):
+    """torch would pickle one by `torch.save`, and so bring it back on the same GPU."""
+
+    def reduced(self, obj: Any) -> Any:
+        return _typed_storage, (obj._untyped_storage, obj.dtype)
+
+
+def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
+    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+class _OwnDevice:
+    def __reduce__(self) -> Any:
+        return devices.own_device, ()
+
+
+class _Composites(Objects):
+    """Sparse, quantized and wrapper tensors. Their parts are ordinary tensors, and only a wrapper names a device."""
+
+    def reduced(self, obj: Any) -> Any:
+        return _on_own_device(super().reduced(obj))
+
+
+def _on_own_device(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_on_own_device, value))
+    return _OwnDevice() if type(value) is torch.device and value.type == "cuda" else value
+
+
+class _Storages(Handler):
+    def describe(self, obj: Any, scan: Scan) -> Parts:
+        size = obj.nbytes()
+        if obj.device.type != "cpu":
+            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=devices.gpu_source(obj))
+        if not obj.resizable() and size and (window := scan.array_around(obj.data_ptr(), size)):  # torch.from_numpy
+            return Parts(Kind.STORAGE, (*window, size))
+        return Parts(Kind.STORAGE, size, content=scan.host_memory(obj.data_ptr(), size, obj))
+
+    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+        if isinstance(shell, tuple):
+            array, offset, size = shell
+            return devices.from_host(mappings.at(array.ctypes.data + offset, size, array)).untyped_storage()
+        device = patch.device_for(record)
+        if device != "cpu":
+            return devices.from_host(patch.blobs.private(record.blobs[0])).to(device).untyped_storage()
+        if mapped := patch.blobs.mapped(record.blobs[0]):
+            return devices.from_host(mapped).untyped_storage()
+        storage = torch.UntypedStorage(shell)
+        patch.blobs.overwrite(record.blobs[0], storage.data_ptr())
+        return storage
+
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+        if old is None or not record.blobs:
+            return
+        if obj.device.type == "cpu":
+            patch.overwrite(record.blobs[0], obj.data_ptr())
+        else:
+            patch.at_end(lambda: devices.as_bytes(obj).copy_(devices.from_host(patch.blobs.private(record.blobs[0]))))
+
+
+class _Tensors(Handler):
+    def describe(self, obj: Any, scan: Scan) -> Parts:
+        if dtensors.is_shard(obj):
+            return dtensors.SHARD.describe(obj, scan)
+        if not is_ordinary(obj):
+            return (_COMPOSITE if obj.is_cuda else OBJECT).describe(obj, scan)
+        traits = 0 if obj.device.type == "cpu" else Trait.GPU
+        traits |= Trait.PARAMETER if isinstance(obj, torch.nn.Parameter) else 0
+        return Parts(Kind.TENSOR, type(obj), self.state_of(obj), traits)
+
+    def state_of(self, obj: Any) -> Any:
+        if dtensors.is_shard(obj):
+            return ()
+        leaf = obj.is_leaf
+        grad = obj.grad if leaf or obj.retains_grad else None
+        grad = grad if grad is not None and is_readable(grad) else None
+        hooks = tuple((getattr(obj, name, None) or None) if leaf else None for name in _HOOKS)
+        own = {name: value for name, value in vars(obj).items() if name not in _PAGING}
+        return tuple(Layout.of(obj)), leaf and obj.requires_grad, grad, hooks, items_of(own)
+
+    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+        empty = torch.empty(0, device="cpu")
+        return empty if shell is torch.Tensor else torch.Tensor._make_subclass(shell, empty)
+
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+        if not state:
+            return
+        layout, (requires_grad, grad, hooks, own) = Layout(*state[0]), state[1:]
+        if dtensors.is_shard(obj):
+            patch.at_end(lambda: dtensors.take_part(obj, layout.tensor(), grad, requires_grad))
+            return
+        if old is None or Layout(*old[0]) != layout:
+            set_layout(obj, layout, requires_grad)
+        if obj.is_leaf:
+            obj.requires_grad_(requires_grad)
+            for name, wanted in zip(_HOOKS, hooks, strict=True):
+                present = getattr(obj, name, None)
+                if wanted is not None and wanted is not present:
+                    setattr(obj, name, wanted)
+                elif wanted is None and present:
+                    present.clear()
+        if obj.is_leaf or obj.retains_grad:
+            set_grad(obj, grad, patch)
+        _set_attributes(obj, own)
+
+    def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
+        if obj.is_leaf and not torch.nn.parameter.is_lazy(obj):
+            yield ".grad", obj.grad
+        if is_ordinary(obj):
+            yield ".untyped_storage()", obj.untyped_storage()
+        yield from attributes(obj)
+
+
+def _set_attributes(t: torch.Tensor, own: Items) -> None:
+    paging = {name: value for name, value in vars(t).items() if name in _PAGING}
+    vars(t).clear()
+    vars(t).update(as_dict(own), **paging)
+
+
+def set_layout(t: torch.Tensor, layout: Layout, requires_grad: bool = True) -> None:
+    with torch.inference_mode(t.is_inference()):
+        if t.is_leaf and not requires_grad:
+            t.requires_grad_(False)
+        t.data = layout.tensor()
+
+
+def set_grad(t: torch.Tensor, grad: torch.Tensor | None, patch: Patch) -> None:
+    """A gradient follows its parameter's device."""
+    if grad is None or grad.device == t.device:
+        t.grad = grad
+    elif not is_ordinary(grad):
+        t.grad = grad.to(t.device)
+    else:
+        t.grad = None
+        patch.move(grad, str(t.device), then=lambda: setattr(t, "grad", grad))
+
+
+def repoint(tensors: Iterable[Any], storages: dict[int, Any]) -> None:
+    """Put tensors on the storages that have replaced theirs, which are given by the old ones' ids."""
+    for t in tensors:
+        if isinstance(t, torch.Tensor) and is_ordinary(t) and id(t.untyped_storage()) in storages:
+            set_layout(t, Layout.of(t)._replace(storage=storages[id(t.untyped_storage())]))
+
+
+def reduce_copy(t: torch.Tensor) -> tuple[Any, ...]:
+    """For a tensor with no identity to keep."""
+    flat = t.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
+    data = mappings.at(flat.data_ptr(), flat.nbytes, flat) if flat.nbytes else b""
+    return _from_buffer, (pickle.PickleBuffer(data), t.dtype, tuple(t.shape), t.device.type != "cpu")
+
+
+def _from_buffer(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], on_gpu: bool) -> torch.Tensor:
+    t = devices.from_host(data).view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)
+    return t.to(devices.own()) if on_gpu else t
+
+
+STORAGE, TENSOR, TYPED_STORAGE, _COMPOSITE = _Storages(), _Tensors(), _TypedStorages(), _Composites()

@@ -1,0 +1,1 @@
+"""State that belongs to a process rather than to a variable: directory, environment, flags and seeds."""

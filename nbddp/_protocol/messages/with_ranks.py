@@ -1,0 +1,207 @@
+"""What the kernel and a rank say to each other, through the rank's supervisor."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from nbddp._protocol.messages.parts import Calls, Condition, Failure, Group, Message
+from nbddp._protocol.records import Key, Place
+
+# Kernel to rank
+
+
+class Listen(Message):
+    """Rank 0 opens a new store for the ranks to meet at, and answers `Listening`."""
+
+
+class Join(Message):
+    address: str
+    port: int
+    backend: str
+    world_size: int
+    #: Subgroups to make again.
+    groups: list[Group] = []
+    #: The arguments with which the notebook registered the backend, pickled.
+    plugin: bytes = b""
+
+
+class Run(Message):
+    cell: int
+    mode: Literal["cell", "call", "debug"]
+    source: str = ""
+    file: str = ""
+    changes: bytes = b""
+    #: Where to look for changes afterwards, apart from the names that the cell binds.
+    roots: list[str] = []
+    #: The attributes that the cell uses, some of which may be submodules.
+    attributes: list[str] = []
+    #: Names that nbddp provides in this cell, and how: see `_rules.provided`.
+    provided: dict[str, str] = {}
+    ambient: dict[str, bytes] = {}
+    guards: list[str] = []
+    strict: bool = False
+    #: Count samples and losses, for `--compare`.
+    measure: bool = False
+    threads: int = 0
+    future_flags: int = 0
+    #: The cell began with `%%time`.
+    timed: bool = False
+
+
+class Forget(Message):
+    keys: list[Key]
+
+
+class Rename(Message):
+    """Call these objects what rank 0 calls its own."""
+
+    keys: dict[int, int]
+
+
+class Fetch(Message):
+    """Write these objects' blobs into segments numbered from `first_segment`; the answer is `Fetched`."""
+
+    keys: list[Key]
+    digests: list[bytes]
+    first_segment: int
+    on_disk: bool = False
+
+
+class Supply(Message):
+    """The answer to `Need`."""
+
+    changes: bytes
+
+
+class Hold(Message):
+    """Pause before the next collective. The answer, `Held`, says how far the rank is."""
+
+    cell: int
+
+
+class Release(Message):
+    """Let a paused rank go on to its next collective, or stop it there; interrupt one anywhere; or end it by force."""
+
+    cell: int
+    action: Literal["go", "stop", "interrupt", "force"]
+
+
+class Abort(Message):
+    """Break the groups, to free whatever is blocked in a collective."""
+
+    cell: int
+
+
+class Leave(Message):
+    """End as Python would at its exit."""
+
+
+class Passable(Message):
+    """`owner` has the prompt for this breakpoint; other ranks pass it by. With no owner, all do."""
+
+    cell: int
+    place: str
+    owner: int | None
+
+
+class Answer(Message):
+    text: str | None
+    error: str = ""
+
+
+class Shown(Message):
+    """The supervisor has put a display in its place among the rank's lines."""
+
+
+# Rank to kernel
+
+
+class Ready(Message):
+    pid: int
+    gpu_id: str = ""
+
+
+class Listening(Message):
+    port: int
+
+
+class Joined(Message):
+    failure: Failure | None = None
+
+
+class Failed(Message):
+    cell: int
+    failure: Failure
+    #: Stopped by nbddp, or left through the debugger, rather than by an error of its own. "fatal" is an error that
+    #: has left CUDA unusable: the process ends next, with no report.
+    kind: Literal["error", "interrupted", "quit", "fatal"] = "error"
+
+
+class Report(Message):
+    """A rank's last word on a cell."""
+
+    cell: int
+    received: bool
+    changes: bytes = b""
+    ambient: dict[str, bytes] = {}
+    #: The subgroups that this rank is in, if they have changed.
+    groups: list[Group] | None = None
+    #: The groups cannot be used again.
+    broken: bool = False
+    #: It has DDP wrappers, which a failure may have left in the middle of a step.
+    wrappers: bool = False
+    condition: Condition = Condition.CLEAN
+    #: The steps that its GPU made, for each optimizer. The one that stepped last comes last.
+    steps: list[int] = []
+    calls: dict[str, Calls] = {}
+    #: Why it can hand over its results and do nothing else: the cell's code would not end, or an abort broke its CUDA.
+    abandoned: Literal["stuck", "cuda"] | None = None
+    #: How many collectives each group has seen.
+    counts: dict[str, int] = {}
+
+
+class Fetched(Message):
+    places: dict[bytes, Place] = {}
+    error: str = ""
+
+
+class Need(Message):
+    cell: int
+    names: list[str]
+
+
+class Held(Message):
+    cell: int
+    paused: bool
+    counts: dict[str, int]
+
+
+class Display(Message):
+    cell: int
+    kind: Literal["display", "update", "clear", "result", "warning"]
+    data: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
+    display_id: str = ""
+
+
+class Evidence(Message):
+    cell: int
+    key: str
+    value: str
+    if_same: str = ""
+    if_different: str = ""
+
+
+class AtBreakpoint(Message):
+    cell: int
+    place: str
+    #: `torch.distributed.breakpoint(rank)` asked for this very rank.
+    chosen: bool = False
+
+
+class Ask(Message):
+    cell: int
+    prompt: str
+    kind: Literal["input", "password", "debugger", "text"]
+    #: What the debugger printed since its last prompt.
+    text: str = ""

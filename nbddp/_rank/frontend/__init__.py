@@ -1,0 +1,1 @@
+"""What a rank shows and asks: output, displays, progress bars, tracebacks and the debugger."""

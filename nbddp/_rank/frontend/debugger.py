@@ -1,0 +1,157 @@
+"""pdb on a rank, with its prompt in the notebook. The kernel decides which rank gets a prompt at a breakpoint."""
+
+from __future__ import annotations
+
+import bdb
+import pdb
+import re
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+import torch.distributed as dist
+
+from nbddp._compat.import_hooks import when_imported
+from nbddp._objects.origins import is_library_file
+from nbddp._protocol import messages as m
+from nbddp._rank.frontend.console import Console, NoInput
+
+
+class _Terminal:
+    """Stands in for pdb's stdin and stdout. What pdb prints goes with its next prompt, whatever `--show` says."""
+
+    encoding = "utf-8"
+
+    def __init__(self, console: Console, need: Callable[[list[str]], None]) -> None:
+        self._console, self._need = console, need
+        self._text = ""
+
+    def write(self, text: str) -> int:
+        self._text = (self._text + text)[-200_000:]
+        return len(text)
+
+    def flush(self) -> None:
+        pass
+
+    def isatty(self) -> bool:
+        return False
+
+    def readline(self) -> str:
+        text, _, prompt = self._text.rpartition("\n")
+        self._text = ""
+        try:
+            line = self._console.ask(prompt, "debugger", text)
+        except NoInput:
+            return "continue\n"
+        self._need(re.findall(r"[^\W\d]\w*", line))  # the user may ask about variables that the cell never reads
+        return line + "\n"
+
+    def send_rest(self) -> None:
+        if text := self._text.strip():
+            self._console.send(m.Ask(self._console.cell, "", "text", m.printable(text)))
+        self._text = ""
+
+
+class _Pdb(pdb.Pdb):
+    def __init__(self, terminal: Any = None, stdin: Any = None, stdout: Any = None, **options: Any) -> None:
+        self._terminal = stdin or terminal
+        super().__init__(stdin=self._terminal, stdout=self._terminal, nosigint=True, readrc=False, skip=["nbddp.*"])
+        self.use_rawinput = False
+
+    def get_stack(self, f: FrameType | None, t: TracebackType | None) -> tuple[list[tuple[FrameType, int]], int]:
+        """Leave out the frames that run the cell."""
+        stack, index = super().get_stack(f, t)
+        first = next((i for i, (frame, _) in enumerate(stack) if not is_library_file(frame.f_code.co_filename)), 0)
+        first = min(first, index)
+        return stack[first:], index - first
+
+    def stop_here(self, frame: FrameType) -> bool:
+        """Stepping past the cell's last line must not lead into nbddp or what it calls."""
+        caller: FrameType | None = frame
+        while caller is not None and is_library_file(caller.f_code.co_filename):
+            caller = caller.f_back
+        return caller is not None and super().stop_here(frame)
+
+    def _cmdloop(self) -> None:
+        try:
+            self.cmdloop()  # pdb's own would swallow the stop button
+        finally:
+            self._terminal.send_rest()
+
+    def set_quit(self) -> None:
+        super().set_quit()
+        raise Quit
+
+    def do_quit(self, arg: str) -> bool:
+        self.set_quit()
+        return True
+
+    do_q = do_exit = do_EOF = do_quit
+
+
+class Quit(BaseException):
+    """The user left the debugger. Not an `Exception`, so that no handler in the training loop swallows it."""
+
+
+class Debugger:
+    def __init__(self, console: Console, rank: int, need: Callable[[list[str]], None]) -> None:
+        self._console, self._rank = console, rank
+        self._terminal = _Terminal(console, need)
+        self._pdb: _Pdb | None = None
+        #: The breakpoints that this rank passes by in this cell. The empty place stands for all.
+        self.passable: set[str] = set()
+
+    def install(self) -> None:
+        def set_trace(*_: Any, header: str | None = None, **__: Any) -> None:
+            self._stop(sys._getframe(1), chosen=False, header=header)
+
+        def breakpoint(rank: int = 0, skip: int = 0, timeout_s: int = 0) -> None:
+            """`torch.distributed.breakpoint`, with its prompt in the notebook."""
+            place = _place(sys._getframe(1))
+            skipped[place] = skipped.get(place, 0) + 1
+            if rank == self._rank and skipped[place] > skip:
+                self._stop(sys._getframe(1), chosen=True)
+
+        skipped: dict[str, int] = {}
+        self._skipped = skipped
+        set_trace.__module__, set_trace.__qualname__ = "pdb", "set_trace"
+        breakpoint.__module__, breakpoint.__qualname__ = "torch.distributed", "breakpoint"
+        sys.breakpointhook = pdb.set_trace = set_trace
+        dist.breakpoint = breakpoint
+        for module in ("IPython.core.debugger", "ipdb", "ipdb.__main__"):
+            when_imported(module, lambda debugger: setattr(debugger, "set_trace", set_trace))
+
+    def reset(self) -> None:
+        if self._pdb is not None:
+            sys.settrace(None)
+            self._pdb.clear_all_breaks()
+            self._pdb.forget()
+        self._pdb = None
+        self._skipped.clear()
+
+    def _stop(self, frame: FrameType, chosen: bool, header: str | None = None) -> None:
+        place = _place(frame)
+        if not self._console.connected:
+            print("breakpoint() is passed by in a loader worker. Use num_workers=0 to stop here.", file=sys.stderr)
+        elif "" not in self.passable and (chosen or place not in self.passable):
+            verdict = self._console.request(m.AtBreakpoint(self._console.cell, place, chosen), debugging=True)
+            if verdict.text is not None:
+                self._pdb = self._pdb or _Pdb(self._terminal)
+                self._terminal.write(f"{header}\n" if header else "")
+                self._pdb.set_trace(frame)
+
+    def post_mortem(self, traceback: TracebackType) -> None:
+        debugger = _Pdb(self._terminal)
+        debugger.reset()
+        try:
+            debugger.interaction(None, traceback)
+        except (Quit, bdb.BdbQuit):
+            pass
+        finally:
+            debugger.forget()
+            sys.settrace(None)
+
+
+def _place(frame: FrameType) -> str:
+    return m.printable(f"{frame.f_code.co_filename}:{frame.f_lineno}")

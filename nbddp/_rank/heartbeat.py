@@ -1,0 +1,77 @@
+"""The thread that tells the kernel, a few times a second, how a rank's cell is going. It sleeps between cells."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+
+from nbddp._compat.pytorch import cuda
+from nbddp._protocol import messages as m
+from nbddp._rank.distributed import wait_probe
+from nbddp._rank.frontend import progress_bars
+from nbddp._rank.frontend.console import Console
+from nbddp._rank.gpu.rescue import Rescue
+from nbddp._training import metrics
+
+_EVERY = 0.2
+
+
+class Heartbeat:
+    def __init__(self, rank: int, console: Console, is_ending: Callable[[], bool], rescue: Rescue) -> None:
+        self._rank, self._console, self._is_ending, self._rescue = rank, console, is_ending, rescue
+        self._probe = wait_probe.Probe()
+        self._active = threading.Event()
+        self._cell = 0
+        self._sending = threading.Lock()
+        self._logged = (0.0, 0)  # when, and how many steps by then
+        self._rate: float | None = None
+        threading.Thread(target=self._run, name="nbddp-heartbeat", daemon=True).start()
+
+    def begin(self) -> None:
+        self._active.set()
+
+    def send_last_metrics(self) -> None:
+        with self._sending:
+            if points := metrics.take(wait=True):
+                self._console.send(m.Status(self._console.cell, self._rank, "returning", metrics=points))
+
+    def _run(self) -> None:
+        while self._active.wait():
+            time.sleep(_EVERY)
+            self._active.clear()
+            if self._console.state not in ("done", "failed"):
+                self._active.set()
+            # The main thread changes what is being looked at. A sample that trips over that is simply dropped.
+            with self._sending, contextlib.suppress(RuntimeError, KeyError, ValueError, AttributeError, TypeError):
+                self._console.send(self._status())
+
+    def _status(self) -> m.Status:
+        console = self._console
+        status = m.Status(console.cell, self._rank, console.state)
+        if status.cell != self._cell:
+            self._cell, self._rate, self._logged = status.cell, None, (time.monotonic(), metrics.steps())
+            self._probe.reset()
+        if status.state in ("running", "breakpoint", "input"):
+            status.stack, wait = self._probe.sample(self._is_ending() and cuda.on_gpu())
+            if wait and status.state == "running":
+                status.state, status.wait = "waiting", wait
+        if status.state in ("waiting", "returning", "done", "failed"):
+            status.issued = wait_probe.issued()
+        status.waiting_share = self._probe.waiting_share
+        status.bars = [m.printable(text) for text in progress_bars.texts()]
+        status.progress, rate = progress_bars.progress()
+        status.rate = rate or self._logging_rate()
+        if self._is_ending() and cuda.on_gpu():
+            working = "the work that is queued on its GPU" if self._probe.gpu_is_working() else ""
+            status.gpu_work = "a copy of its GPU's memory" if self._rescue.busy else working
+        with cuda.looking() as allowed:
+            status.metrics = metrics.take(wait=False) if allowed or not cuda.on_gpu() else {}
+        return status
+
+    def _logging_rate(self) -> float | None:
+        now, steps = time.monotonic(), metrics.steps()
+        if now - self._logged[0] >= 1 and steps > self._logged[1]:
+            self._rate, self._logged = (steps - self._logged[1]) / (now - self._logged[0]), (now, steps)
+        return self._rate

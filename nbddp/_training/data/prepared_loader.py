@@ -1,0 +1,138 @@
+"""What `prepare` makes of a DataLoader.
+
+A prepared loader's own state is the same on every rank and holds nothing of the world, which it asks for at each
+pass. So it can be copied to the notebook, or to a pool of another size, and is right there too.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from nbddp._training import nested, world
+from nbddp._training.data import batch_shares, loader_pass, loader_seeds, sample_order
+
+_readers: weakref.WeakKeyDictionary[LoaderView, tuple[int, loader_pass.Reader]] = weakref.WeakKeyDictionary()
+_loops: weakref.WeakKeyDictionary[LoaderView, object] = weakref.WeakKeyDictionary()
+
+
+class LoaderView:
+    """Stands in for a DataLoader, whose attributes (`dataset`, `batch_size`, `sampler`) show through."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self.loader = loader
+
+    @property
+    def num_workers(self) -> int:
+        """The number of workers that this rank starts."""
+        return loader_pass.workers_per_rank(self.loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "loader":
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and "loader" in vars(self) and name in vars(self.loader):
+            setattr(self.loader, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+class PreparedLoader(LoaderView):
+    """A DataLoader whose batches are split between the ranks, and arrive on this rank's device."""
+
+    def __init__(self, loader: DataLoader[Any], per_rank: bool) -> None:
+        self.per_rank = per_rank
+        super().__init__(loader)
+        self._passes = 0
+        self._epochs_seen: list[object] = []
+
+    @property
+    def local_samples(self) -> int:
+        """Inside the loop: this rank's real samples in the current batch. 0 if it has a stand-in."""
+        return self._share().local
+
+    @property
+    def global_samples(self) -> int:
+        """Inside the loop: the samples in the current batch, on all ranks together."""
+        return self._share().total
+
+    def __len__(self) -> int:
+        return len(loader_pass.Reader(self.loader, self.per_rank))
+
+    def __repr__(self) -> str:
+        return f"nbddp.prepare({self.loader!r}{', per_rank=True' * self.per_rank})"
+
+    def __iter__(self) -> Iterator[Any]:
+        # Not a generator: `iter(loader)` draws a seed at once, and zipped loaders must draw in that same order.
+        self._advance_epochs()
+        with loader_seeds.shared():
+            parts, salt = self._start()
+        self._passes += 1
+        self._epochs_seen = [_epoch_of(source) for source in self._reshufflers()]
+        return self._run(parts, salt)
+
+    def _start(self) -> tuple[Iterator[loader_pass.Part], object]:
+        ranks, generator = world.world_size(), self.loader.generator
+        made_for, reader = _readers.get(self, (0, None))
+        resumed = reader is not None and made_for == ranks
+        if reader is None or not resumed:
+            reader = loader_pass.Reader(self.loader, self.per_rank)
+            if self.loader.persistent_workers:
+                _readers[self] = ranks, reader
+        parts, origin = reader.start()
+        # The global stream moves with each pass, unless the loader has a generator or workers to resume.
+        return parts, (origin, generator and generator.get_state(), resumed and self._passes)
+
+    def _run(self, parts: Iterator[loader_pass.Part], salt: object) -> Iterator[Any]:
+        loop, rank, several, device = object(), world.rank(), world.world_size() > 1, world.device()
+        _loops[self], share = loop, None
+        try:
+            while True:
+                if several and not loader_seeds.is_private(loop):  # at the start, and when resumed in a later cell
+                    loader_seeds.enter(loop, salt)
+                if (part := next(parts, None)) is None:
+                    return
+                sizes, batch = part
+                if device.type != "cpu":
+                    batch = nested.to_device(batch, device)
+                share = batch_shares.Share(sizes, rank, before=share if several else None)
+                batch_shares.drew(loop, share, batch)
+                yield batch
+                batch_shares.left(loop, finished=True)
+        finally:
+            batch_shares.left(loop, finished=False)
+            loader_seeds.leave(loop)
+
+    def _share(self) -> batch_shares.Share:
+        if (share := batch_shares.of_loop(_loops.get(self))) is None:
+            raise RuntimeError("A prepared loader has a current batch only inside a loop over it.")
+        return share
+
+    def _reshufflers(self) -> list[Any]:
+        sources = [*sample_order.samplers_in(self.loader), self.loader.dataset]
+        return [source for source in sources if callable(getattr(source, "set_epoch", None))]
+
+    def _advance_epochs(self) -> None:
+        """Call `set_epoch` on whatever has one and has not moved on since the last pass."""
+        for source, seen in zip(self._reshufflers(), self._epochs_seen, strict=False):
+            if _epoch_of(source) == seen:
+                source.set_epoch(seen + 1 if isinstance(seen, int) else self._passes)
+
+
+def forget_workers() -> None:
+    """Let persistent workers go. They hold a copy of the dataset, which the next cell may have changed."""
+    _readers.clear()
+
+
+def _epoch_of(source: Any) -> object:
+    """The epoch that `source` was set to; failing that, whatever numbers of its own could be holding it."""
+    epoch = getattr(source, "epoch", None)
+    if isinstance(epoch, (int, torch.Tensor)):
+        return int(epoch)
+    return {name: value for name, value in getattr(source, "__dict__", {}).items() if isinstance(value, int)}

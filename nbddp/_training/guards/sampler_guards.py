@@ -1,0 +1,169 @@
+"""The guards on DistributedSampler: a forgotten `set_epoch`, seeds that differ, and padding during evaluation.
+
+They act at the two ends of a pass, and cost nothing for each index. What they remember is kept beside the sampler,
+not on it, so it pickles as before.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler
+
+from nbddp import _host
+from nbddp._training import world
+from nbddp._training.guards import naming
+
+
+@dataclass(eq=False)
+class _Pass:
+    """One pass over a sampler, and the evidence of what it was for."""
+
+    sampler: int  # its id
+    name: str
+    order: tuple[int, int] | None  # the seed and epoch; None if it does not shuffle, or once `set_epoch` was called
+    padding: tuple[int, int]  # the samples handed out by all ranks, and those in the dataset
+    without_grad: bool
+    repeats: bool = False
+    exhausted: bool = False
+    trainings: int = 0
+    evaluations: int = 0
+
+    @property
+    def evaluates(self) -> bool:
+        return not self.trainings and (self.without_grad or self.evaluations > 0)
+
+
+_last: weakref.WeakKeyDictionary[DistributedSampler[Any], _Pass] = weakref.WeakKeyDictionary()
+_open: _Pass | None = None
+_said: set[tuple[str, object]] = set()  # in this cell
+
+
+def install() -> None:
+    iterate, set_epoch = DistributedSampler.__iter__, DistributedSampler.set_epoch
+
+    @functools.wraps(iterate)
+    def guarded_iter(self: DistributedSampler[Any]) -> Iterator[Any]:
+        indices = iterate(self)
+        watched = type(self).__hash__ is not None and any(
+            naming.active(guard, ranks=1) for guard in ("set_epoch", "sampler_seed", "padding")
+        )
+        return _Watched.over(self, indices) if watched else indices
+
+    @functools.wraps(set_epoch)
+    def guarded_set_epoch(self: DistributedSampler[Any], epoch: int) -> None:
+        if type(self).__hash__ is not None and (last := _last.get(self)):
+            last.order = None
+        set_epoch(self, epoch)
+
+    DistributedSampler.__iter__ = guarded_iter  # type: ignore[method-assign]
+    DistributedSampler.set_epoch = guarded_set_epoch  # type: ignore[method-assign]
+
+
+def saw_forward(training: bool) -> None:
+    """A DDP model ran. That tells what the latest pass is for, even where `no_grad` is inside the loop."""
+    # Workers read ahead, so a short pass may be exhausted before its first batch is used.
+    if _open is None or (_open.exhausted and (_open.trainings or _open.evaluations)):
+        return
+    if training:
+        _open.trainings += 1
+        if _open.trainings == 1:
+            _judge(_open)
+    else:
+        _open.evaluations += 1
+
+
+def end_cell() -> None:
+    _close()
+    _said.clear()
+
+
+class _Watched(itertools.chain):  # type: ignore[type-arg]
+    """The sampler's indices, between two empty iterators that report when they are reached."""
+
+    _indices: Any
+
+    @classmethod
+    def over(cls, sampler: DistributedSampler[Any], indices: Iterator[Any]) -> _Watched:
+        # The pass begins with the first index: a loader with workers makes an iterator that it never uses.
+        passes: list[_Pass] = []
+        begin = _once(lambda: passes.append(_begin(sampler)))
+        watched = cls(begin, indices, _once(lambda: setattr(passes[0], "exhausted", True) if passes else None))
+        watched._indices = indices
+        return watched
+
+    def __reduce__(self) -> Any:
+        return self._indices.__reduce__()
+
+    def __length_hint__(self) -> Any:
+        return self._indices.__length_hint__()
+
+
+def _once(action: Callable[[], None]) -> Iterator[Any]:
+    return iter(action, None)
+
+
+def _begin(sampler: DistributedSampler[Any]) -> _Pass:
+    global _open
+    _close()
+    name = naming.describe(
+        "DistributedSampler", itself=lambda value: value is sampler, owner=lambda value: _loads_with(value, sampler)
+    )
+    order = (sampler.seed, sampler.epoch) if sampler.shuffle else None
+    samples = len(sampler.dataset)  # type: ignore[arg-type]
+    this = _Pass(id(sampler), name, order, (sampler.total_size, samples), without_grad=not torch.is_grad_enabled())
+    # A look at the first batch is not an epoch, and the order of an evaluation does not matter.
+    last = _last.get(sampler)
+    if order and last and last.order == order and not last.evaluates and samples > 1:
+        this.repeats = last.exhausted or last.trainings > 1
+    _open = _last[sampler] = this
+
+    spans_ranks = sampler.num_replicas == world.world_size()
+    if order and spans_ranks and naming.active("sampler_seed") and _first_time("sampler_seed", name):
+        _host.current.compare(
+            f"sampler_seed {name}",
+            str(sum(order)),
+            if_different=f"{name} has a different seed or epoch on each rank, so the ranks' samples overlap and "
+            "others are never seen. Give it the same `seed` on every rank; it splits the data itself.",
+        )
+    return this
+
+
+def _close() -> None:
+    global _open
+    this, _open = _open, None
+    if this is not None:
+        _judge(this)
+
+
+def _judge(this: _Pass) -> None:
+    handed_out, samples = this.padding
+    if this.evaluates:
+        if handed_out > samples and naming.active("padding") and _first_time("padding", this.sampler):
+            _host.current.notice(
+                f"{this.name} pads {samples} samples to {handed_out} by repeating some, and is used without gradients, "
+                "so metrics count those twice. To evaluate, use nbddp.shard(loader) and nbddp.gather."
+            )
+    elif this.repeats and naming.active("set_epoch", ranks=1) and _first_time("set_epoch", this.sampler):
+        _host.current.notice(
+            f"{this.name} is iterated again without set_epoch, so every epoch has the same order. "
+            "Call the sampler's set_epoch(epoch) before each epoch, or use nbddp.prepare(loader)."
+        )
+
+
+def _first_time(guard: str, subject: object) -> bool:
+    new = (guard, subject) not in _said
+    _said.add((guard, subject))
+    return new
+
+
+def _loads_with(value: Any, sampler: object) -> bool:
+    if not issubclass(type(value), DataLoader):  # isinstance would wake a lazy proxy
+        return False
+    return value.sampler is sampler or getattr(value.batch_sampler, "sampler", None) is sampler

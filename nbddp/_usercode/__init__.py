@@ -1,0 +1,1 @@
+"""The user's own modules: noticing edits, reloading them, and sending them to other machines."""

@@ -1,0 +1,128 @@
+"""State that lives in modules and their classes. The ranks import modules themselves, and would miss changes to it.
+
+It travels as variables named "config:LR" or "config:CFG.lr": all the data in the user's own modules that a cell
+reaches, and whatever a cell has assigned on a library, such as a patched method.
+"""
+
+from __future__ import annotations
+
+import ast
+import enum
+import functools
+import linecache
+import os
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbddp._objects import dispatch
+from nbddp._objects.origins import OwnModules, is_importable, is_library
+
+#: `_process_state` carries what matters of these.
+_OF_THE_PROCESS = re.compile(r"(sys|os|builtins|pdb|getpass|warnings|nbddp|IPython|torch\.backends)(\.|$)")
+_DEPENDS_ON_THE_PROCESS = re.compile(r"(?i)environ|getenv|getpid|gethostname|__file__|rank\(|world_size\(|cuda|argv")
+
+
+class Modules:
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self._variables = variables
+        self._paths: set[tuple[str, ...]] = set()
+        self._assigned: set[str] = set()
+        #: What cannot be pickled is left as each process's own import made it.
+        self.unsendable: set[str] = set()
+        #: For each of the user's modules: its spec, which a reload replaces, and its file's time when it was loaded.
+        self._loaded: dict[str, tuple[object, int]] = {}
+        self._own = OwnModules()
+
+    def note_assignments(self, tree: ast.AST) -> None:
+        stores = (n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load))
+        paths = (tuple(ast.unparse(node).split(".")) for node in stores)
+        self._paths.update(path for path in paths if all(part.isidentifier() for part in path))
+
+    def resolve(self) -> None:
+        """Once the cell has run, since it may have imported the module too."""
+        for name in self._own.new():
+            self._loaded.setdefault(name, (None, 0))
+        for name, (spec, _) in self._loaded.items():
+            if (now := getattr(sys.modules.get(name), "__spec__", None)) is not spec:
+                self._loaded[name] = (now, _modified(name))
+        while self._paths:
+            root, *between, attribute = self._paths.pop()
+            owner = self._variables.get(root)
+            for part in between:
+                owner = getattr(owner, part, None) if isinstance(owner, types.ModuleType | type) else None
+            if isinstance(owner, types.ModuleType) and sys.modules.get(owner.__name__) is owner:
+                module, path = owner.__name__, attribute
+            elif isinstance(owner, type) and is_importable(owner):
+                module, path = owner.__module__, f"{owner.__qualname__}.{attribute}"
+            else:
+                continue
+            if not _OF_THE_PROCESS.match(module) and module != "__main__":
+                self._assigned.add(f"{module}:{path}")
+
+    def edited(self, reached: Iterable[str]) -> list[str]:
+        """The modules whose files have changed since the notebook loaded them. Each change is told once."""
+        found = [name for name in reached if name in self._loaded and self._loaded[name][1] not in (0, _modified(name))]
+        self._loaded.update((name, (self._loaded[name][0], _modified(name))) for name in found)
+        return found
+
+    def locations(self) -> dict[str, str]:
+        files = ((name, getattr(sys.modules.get(name), "__file__", None)) for name in self._loaded if "." not in name)
+        return {name: file for name, file in files if isinstance(file, str)}
+
+    def names(self, reached: Iterable[str]) -> set[str]:
+        """The variables to share for a cell that reaches these modules."""
+        self.resolve()
+        found = {name for name in self._assigned if is_library(name.partition(":")[0])}
+        pending, seen = list(reached), set()
+        while pending:
+            name = pending.pop()
+            if name not in seen and name != "__main__" and not is_library(name):
+                seen.add(name)
+                found.update(_data_in(sys.modules[name], pending))
+        found.update(name for name in self._assigned if name.partition(":")[0] in seen)
+        return found - self.unsendable
+
+
+def _modified(name: str) -> int:
+    try:
+        return os.stat(sys.modules[name].__file__ or "").st_mtime_ns
+    except (KeyError, AttributeError, OSError):
+        return 0
+
+
+def _data_in(module: types.ModuleType, others: list[str]) -> Iterator[str]:
+    """Also adds to `others` the modules that this one uses."""
+    own = _set_by_each_process(str(module.__file__), _modified(module.__name__))
+    for name, value in list(vars(module).items()):
+        if name.startswith("__") or name in own:
+            continue
+        if isinstance(value, types.ModuleType):
+            others.append(value.__name__)
+        elif not dispatch.goes_by_name(value) or isinstance(value, enum.Enum):
+            yield from [f"{module.__name__}:{name}"] if type(value).__module__ not in ("typing", "__future__") else []
+        elif (home := str(getattr(value, "__module__", ""))) != module.__name__:
+            others.append(home)
+        elif isinstance(value, type) and not issubclass(value, enum.Enum):
+            data = (key for key, member in vars(value).items() if not hasattr(type(member), "__get__"))
+            yield from (f"{home}:{name}.{key}" for key in data if not key.startswith("_") and key not in own)
+
+
+@functools.lru_cache(maxsize=1024)
+def _set_by_each_process(path: str, modified: int) -> frozenset[str]:
+    """Names such as `RANK = int(os.environ["RANK"])`, and what follows from them: each rank's import is right."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return frozenset()
+    found: set[str] = set()
+    for outer in tree.body:
+        for statement in outer.body if isinstance(outer, ast.ClassDef) else [outer]:
+            if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+                continue
+            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
+            if _DEPENDS_ON_THE_PROCESS.search(ast.unparse(statement)) or any(node.id in found for node in names):
+                found.update(node.id for node in names if isinstance(node.ctx, ast.Store))
+    return frozenset(found)
