@@ -1,21 +1,23 @@
 """The table of all that nbddp needs of other libraries' insides. Runs in every process, and imports no library itself.
 
-Each `Feature` is one row: the private names that it needs, the methods that it patches, and what the user loses
+Each `Feature` is one row: the private names that it needs, the functions that it patches, and what the user loses
 without it. Code asks `holds` before it touches any of those, so a release that has moved one costs that feature and
-one notice, and never an error at import.
+one notice, and never an error at import. Where going on without it could give a wrong result, code calls `require`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp import _host
 from nbddp._compat.patching import around
+from nbddp._errors import NbddpError
 
 _log = logging.getLogger(__name__)
 
@@ -38,19 +40,19 @@ class Feature:
     probe: Callable[[], object] = lambda: True
 
     def __post_init__(self) -> None:
+        self._installed = False
         TABLE.append(self)
 
     @functools.cached_property
     def fault(self) -> str:
         """Why it does not hold; empty if it does. This imports the modules that it names."""
-        for target in (*self.needs, *self.patches):
-            try:
-                pkgutil.resolve_name(target)
-            except (ImportError, AttributeError):
-                return f"it has no {target.replace(':', '.')}"
         try:
+            for target in (*self.needs, *self.patches):
+                if not _exists(target):
+                    return f"it has no {target.replace(':', '.')}"
             return "" if self.probe() else "it does not behave as nbddp expects"
-        except Exception as error:  # a probe calls private code of any release, which may raise anything
+        except Exception as error:  # an import or a probe runs code of any release, which may raise anything
+            _log.debug("the probe of %s raised", self.name, exc_info=True)
             return f"trying it raised {type(error).__name__}: {error}"
 
     @functools.cached_property
@@ -61,16 +63,44 @@ class Feature:
             _host.current.notice(self.notice)
         return not self.fault
 
+    def require(self) -> None:
+        """In place of `holds`, where there is no safe way on. It raises each time, and gives no notice."""
+        if self.fault:
+            raise NbddpError(f"{self.notice} Upgrade nbddp, or install an earlier release of {self.library}.")
+
     @property
     def notice(self) -> str:
         return f"{self.name} does not work with this release of {self.library} ({self.fault}). Without it, {self.loss}."
 
     def install(self) -> None:
-        """Make all of its patches, or none."""
-        if self.holds:
-            for target, replacement in self.patches.items():
-                owner, _, name = target.replace(":", ":.").rpartition(".")
-                around(pkgutil.resolve_name(owner.replace(":.", ":")), name, replacement)
+        """Make all of its patches or none, for the life of the process. A second call does nothing."""
+        if not self._installed:
+            self._installed = True
+            self._patch(self.patches)
+
+    @contextlib.contextmanager
+    def patched(self, patches: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+        """Make patches for the length of a block, all or none. The row lists their targets among its needs."""
+        with self._patch(patches):
+            yield
+
+    def _patch(self, patches: Mapping[str, Callable[..., Any]]) -> contextlib.ExitStack:
+        """Returns what undoes them. If one cannot be made, those before it are undone at once."""
+        with contextlib.ExitStack() as undo:
+            if self.holds:
+                for target, replacement in patches.items():
+                    module, _, path = target.partition(":")
+                    owner, _, name = path.rpartition(".")
+                    undo.callback(around(pkgutil.resolve_name(f"{module}:{owner}"), name, replacement))
+            return undo.pop_all()
+
+
+def _exists(target: str) -> bool:
+    try:
+        pkgutil.resolve_name(target)
+    except (ImportError, AttributeError):
+        return False
+    return True
 
 
 def missed() -> list[Feature]:

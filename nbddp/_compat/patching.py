@@ -1,8 +1,12 @@
-"""How a rank changes a library's methods. One that this release of the library lacks is left alone."""
+"""How a library's functions are wrapped. Runs in every process; a `Feature` row says what is wrapped, and why.
+
+A wrapper keeps the name and home of what it wraps, so it is pickled as the original is. What is missing is left alone.
+"""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -12,15 +16,32 @@ _IMPORTERS = ("torch.distributed", "transformers.", "accelerate.")
 _before: dict[str, str | None] = {}
 
 
-def around(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Have `owner.name(...)` call `replacement(original, ...)`."""
-    if owner is not None and (original := getattr(owner, name, None)):
+def around(owner: Any, name: str, replacement: Callable[..., Any]) -> Callable[[], None]:
+    """Have `owner.name(...)` call `replacement(original, ...)`. Returns the function that undoes this.
 
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+    A method's `self` is the first of the arguments. A class method's class is not: the original comes bound to it.
+    """
+    original = getattr(owner, name, None)
+    if original is None:
+        return lambda: None
+    as_stored = inspect.getattr_static(owner, name, original)
 
-        setattr(owner, name, staticmethod(patched) if isinstance(vars(owner).get(name), staticmethod) else patched)
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    @functools.wraps(original)
+    def patched_on_class(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return replacement(as_stored.__get__(None, cls), *args, **kwargs)
+
+    was_its_own = name in vars(owner)
+    if isinstance(owner, type) and isinstance(as_stored, classmethod):
+        setattr(owner, name, classmethod(patched_on_class))
+    elif isinstance(owner, type) and isinstance(as_stored, staticmethod):
+        setattr(owner, name, staticmethod(patched))
+    else:
+        setattr(owner, name, patched)
+    return lambda: setattr(owner, name, as_stored) if was_its_own else delattr(owner, name)
 
 
 def everywhere(package: Any, function: str, replacement: Callable[..., Any]) -> None:
