@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import os
 import re
 import site
@@ -50,22 +49,6 @@ def is_library(module_name: str) -> bool:
         return False
     path = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")
     return not isinstance(path, str) or is_library_file(path)
-
-
-class OwnModules:
-    """Finds the user's own modules as they are imported, without going through thousands of others at each call."""
-
-    def __init__(self, from_now: bool = False) -> None:
-        self._count, self._latest = (len(sys.modules), next(reversed(sys.modules))) if from_now else (0, "")
-
-    def new(self) -> list[str]:
-        """May repeat itself: once a module has been removed or reloaded, it gives them all again."""
-        count = len(sys.modules)
-        *names, before = itertools.islice(reversed(sys.modules), max(count - self._count, 0) + 1)
-        if before != self._latest or count < self._count:
-            names = list(reversed(sys.modules))
-        self._count, self._latest = count, names[0] if names else before
-        return [name for name in reversed(names) if name != "__main__" and not is_library(name)]
 
 
 def is_nameless(obj: Any) -> bool:

@@ -22,10 +22,10 @@ from typing import Any
 
 import cloudpickle
 
+from nbddp._compat import seed_hooks
 from nbddp._objects.kinds import instances, type_hints
 from nbddp._objects.kinds.base import in_order
 from nbddp._objects.origins import home_of_nameless, imported_as, is_nameless
-from nbddp._process_state import seeding
 
 Reducer = Callable[[Any], Any]
 
@@ -88,8 +88,8 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
     for name in ("stdout", "stderr", "stdin", "__stdout__", "__stderr__"):
         if obj is getattr(sys, name):
             return _attribute, ("sys", name)
-    if id(obj) in seeding.travels_as:
-        return _attribute, seeding.travels_as[id(obj)][1]
+    if id(obj) in seed_hooks.travels_as:
+        return _attribute, seed_hooks.travels_as[id(obj)][1]
     for module, generator, public in _GLOBAL_GENERATORS:
         if (own := getattr(sys.modules.get(module), generator, None)) is not None:
             if obj is own:

@@ -11,11 +11,12 @@ import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from nbddp._objects.origins import OwnModules, is_library_file
+from nbddp._compat.seed_hooks import SeedWatch
+from nbddp._objects.origins import is_library_file
 from nbddp._process_state import environment, setting_table
-from nbddp._process_state.seeding import SeedWatch
 from nbddp._protocol import shipping
-from nbddp._usercode.bundling import Modules
+from nbddp._usercode.bundling import Bundler
+from nbddp._usercode.tracking import OwnModules
 
 _OF_THIS_MACHINE = ("cwd", "path")
 _GPU = "random:gpu"
@@ -33,7 +34,7 @@ class Surroundings:
         self._torch_seed: int | None = None
         self._watch = SeedWatch(self._reseeded)
         self._specs: dict[str, Any] = {}
-        self._own_modules, self._modules = OwnModules(), Modules()
+        self._own_modules, self._modules = OwnModules(), Bundler()
         #: The environment variables that the user has named: in the settings, or by setting them in a cell.
         self._named: Collection[str] = ()
         self._set_by_cells: set[str] = set()

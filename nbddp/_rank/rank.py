@@ -11,7 +11,6 @@ import ctypes
 import functools
 import gc
 import inspect
-import json
 import os
 import queue
 import signal
@@ -25,7 +24,6 @@ from typing import Any, NoReturn
 import torch
 
 import nbddp
-from nbddp._compat.import_hooks import Reloader, when_imported
 from nbddp._compat.pytorch import cpp_log, cuda
 from nbddp._integrations import registry as frameworks
 from nbddp._objects import dispatch
@@ -33,8 +31,7 @@ from nbddp._objects.kinds import wrappers
 from nbddp._objects.origins import is_library_file
 from nbddp._objects.patch import PatchError
 from nbddp._objects.table import PROVIDED, UNBOUND, Namespace
-from nbddp._process_state import setting_table
-from nbddp._process_state.rank_seeds import Randomness
+from nbddp._process_state.rank_state import RankProcessState
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import Channel, File, Link
 from nbddp._rank import compare_meter, execute, rank_side, shutdown
@@ -48,7 +45,6 @@ from nbddp._rank.gpu.rescue import Rescue
 from nbddp._rank.heartbeat import Heartbeat
 from nbddp._rank.interrupts import Interrupts, involves, is_optimizer_code
 from nbddp._training import guards, position
-from nbddp._usercode import unbundling
 
 _IDLE_AFTER = 0.2
 _EPOCHS = 1 << 16  # per cell; the kernel's own come from the upper half
@@ -87,7 +83,7 @@ class Rank:
         self._groups = Groups(spec)
         self._debugger = Debugger(self._console, spec.rank, self._need)
         self._debugger.install()
-        self._randomness, self._reloader = Randomness(spec.rank), Reloader()
+        self._process_state = RankProcessState(spec.rank)
         is_ending = lambda: self._interrupts.ending == self._console.cell  # noqa: E731
         self._heartbeat = Heartbeat(spec.rank, self._console, is_ending, self._rescue)
         self._order = m.Run(0, "cell")
@@ -97,7 +93,6 @@ class Rank:
         self._steering = threading.Lock()  # a cell does not end in the middle of a pause or an abort
         self._traceback: TracebackType | None = None
         self._failed_last = self._torn = False
-        self._ambient: dict[str, bytes] | None = None
         self._link = Link(channel, self._on_message)
 
     def serve(self) -> None:
@@ -229,11 +224,7 @@ class Rank:
     def _receive(self, order: m.Run, files: list[File]) -> None:
         self._groups.export()
         cuda.make_current()
-        setting_table.apply(order.ambient, when_imported)
-        unbundling.install(order.ambient)
-        self._reloader.reload(json.loads(order.ambient.get("reloaded", b"[]")), "autoreload" in order.ambient)
-        unchanged = None if order.changes or order.ambient.keys() - {"reloaded"} else self._ambient
-        self._ambient = None
+        self._process_state.receive(order.ambient)
         self._interrupts.allow(order.cell)
         patch = self._variables.receive(order.changes, files, order.cell * _EPOCHS)
         self._interrupts.forbid()
@@ -241,10 +232,7 @@ class Rank:
         files.clear()
         self._provide(order.provided)
         self._variables.begin()
-        if order.changes:  # unpickling may have drawn random numbers
-            setting_table.apply({name: value for name, value in order.ambient.items() if name in setting_table.STREAMS})
-        self._randomness.begin(order.ambient)
-        self._ambient = unchanged or setting_table.snapshot(preferences=False)
+        self._process_state.begin(unpickled=bool(order.changes))
 
     def _provide(self, provided: dict[str, str]) -> None:
         spec, namespace = self._spec, self._variables.namespace
@@ -323,7 +311,7 @@ class Rank:
         torch.set_grad_enabled(self._grad_enabled)
         failure = m.Failure("KeyboardInterrupt", "", tracebacks.stack_of(frame))
         self._link.send(m.Failed(self._order.cell, failure, "interrupted"))
-        self._report(self._order, received=self._ambient is not None, failed=True, stuck=True)
+        self._report(self._order, received=self._process_state.begun, failed=True, stuck=True)
         self._take_orders()
 
     def _die_of(self, error: RuntimeError) -> NoReturn:
@@ -354,11 +342,9 @@ class Rank:
         frameworks.end_cell()
         progress_bars.forget()
         self._heartbeat.send_last_metrics()
-        self._reloader.note_new_modules()
+        report.ambient = self._process_state.end()
         report.groups = self._groups.changed_subgroups()
-        if received and self._ambient is not None:
-            before, self._ambient = self._ambient, setting_table.snapshot(preferences=False)
-            report.ambient = setting_table.difference(self._ambient, before) | self._randomness.end()
+        if received:
             with cpp_log.silenced():  # on a full GPU, it warns of each fingerprint that falls back to the CPU
                 report.changes = self._variables.report(order.roots, set(order.attributes), self._rescue.is_spoilt)
         report.broken, report.calls = self._groups.broken, self._groups.calls()

@@ -42,7 +42,7 @@ class _Packed:
     imports: set[str]
 
 
-class Modules:
+class Bundler:
     def __init__(self) -> None:
         self._packed: dict[str, _Packed] = {}
         self._libraries = {"", "__main__", "__mp_main__", "nbddp", "sitecustomize", "usercustomize"}

@@ -10,7 +10,6 @@ import ast
 import enum
 import functools
 import linecache
-import os
 import re
 import sys
 import types
@@ -18,14 +17,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbddp._objects import dispatch
-from nbddp._objects.origins import OwnModules, is_importable, is_library
+from nbddp._objects.origins import is_importable, is_library
+from nbddp._usercode.tracking import OwnModules, modified
 
 #: `_process_state` carries what matters of these.
 _OF_THE_PROCESS = re.compile(r"(sys|os|builtins|pdb|getpass|warnings|nbddp|IPython|torch\.backends)(\.|$)")
 _DEPENDS_ON_THE_PROCESS = re.compile(r"(?i)environ|getenv|getpid|gethostname|__file__|rank\(|world_size\(|cuda|argv")
 
 
-class Modules:
+class ModuleVariables:
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
         self._paths: set[tuple[str, ...]] = set()
@@ -47,7 +47,7 @@ class Modules:
             self._loaded.setdefault(name, (None, 0))
         for name, (spec, _) in self._loaded.items():
             if (now := getattr(sys.modules.get(name), "__spec__", None)) is not spec:
-                self._loaded[name] = (now, _modified(name))
+                self._loaded[name] = (now, modified(name))
         while self._paths:
             root, *between, attribute = self._paths.pop()
             owner = self._variables.get(root)
@@ -64,8 +64,8 @@ class Modules:
 
     def edited(self, reached: Iterable[str]) -> list[str]:
         """The modules whose files have changed since the notebook loaded them. Each change is told once."""
-        found = [name for name in reached if name in self._loaded and self._loaded[name][1] not in (0, _modified(name))]
-        self._loaded.update((name, (self._loaded[name][0], _modified(name))) for name in found)
+        found = [name for name in reached if name in self._loaded and self._loaded[name][1] not in (0, modified(name))]
+        self._loaded.update((name, (self._loaded[name][0], modified(name))) for name in found)
         return found
 
     def locations(self) -> dict[str, str]:
@@ -86,16 +86,9 @@ class Modules:
         return found - self.unsendable
 
 
-def _modified(name: str) -> int:
-    try:
-        return os.stat(sys.modules[name].__file__ or "").st_mtime_ns
-    except (KeyError, AttributeError, OSError):
-        return 0
-
-
 def _data_in(module: types.ModuleType, others: list[str]) -> Iterator[str]:
     """Also adds to `others` the modules that this one uses."""
-    own = _set_by_each_process(str(module.__file__), _modified(module.__name__))
+    own = _set_by_each_process(str(module.__file__), modified(module.__name__))
     for name, value in list(vars(module).items()):
         if name.startswith("__") or name in own:
             continue

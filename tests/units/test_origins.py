@@ -3,7 +3,8 @@
 import sys
 import types
 
-from nbddp._objects.origins import OwnModules, is_library_file
+from nbddp._objects.origins import is_library_file
+from nbddp._usercode.tracking import OwnModules
 
 
 def test_new_modules_are_found_after_a_reload_or_a_removal(monkeypatch, tmp_path):

@@ -12,9 +12,10 @@ import numpy.random  # noqa: F401  (a stream is watched and shared only once its
 import torch
 import xxhash
 
+from nbddp._compat.seed_hooks import SeedWatch
 from nbddp._export.runtime.group import Group
 from nbddp._process_state import setting_table
-from nbddp._process_state.seeding import SeedWatch, gpu_seed
+from nbddp._rules.seeds import gpu_seed
 
 _TORCH = "random:torch"
 

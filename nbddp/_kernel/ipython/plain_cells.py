@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import InputRejected
 
+from nbddp._compat import seed_hooks
 from nbddp._errors import NbddpError
 from nbddp._kernel.advice import failures
 from nbddp._kernel.ipython import assignments
@@ -19,7 +20,6 @@ from nbddp._kernel.variables.notebook_side import Shared
 from nbddp._objects import names as analysis
 from nbddp._objects.kinds.base import ATOMS
 from nbddp._objects.table import UNBOUND
-from nbddp._process_state import seeding
 from nbddp._protocol.records import Key
 from nbddp._rules.ledger import EVERY
 
@@ -53,7 +53,7 @@ class Watch(ast.NodeTransformer):
     def _watch(self, node: ast.Module) -> Any:
         shared = self._shared
         self._session.outbound.modules.note_assignments(node)
-        if not (shared.behind or shared.ledger.own or shared.ledger.shelved or seeding.unwrapped):
+        if not (shared.behind or shared.ledger.own or shared.ledger.shelved or seed_hooks.unwrapped):
             return node
         try:
             used = analysis.of_cell(node)
@@ -92,7 +92,7 @@ class Watch(ast.NodeTransformer):
                 with self._session.showing_transfers():
                     shared.pull(wanted)
             for name in names:  # `from random import seed`, which the cell is about to call
-                seeding.unwrapped.get(id(shared.namespace.get(name)), lambda: None)()
+                seed_hooks.unwrapped.get(id(shared.namespace.get(name)), lambda: None)()
             perhaps_assigned = used.writes - used.binds - updated  # as in `with no_grad(): out = ...`, then `out`
             for name in sorted((names & shared.ledger.names) - shared.noticed - perhaps_assigned):
                 shared.noticed.add(name)

@@ -13,7 +13,7 @@ from nbddp._objects.scan import Scan, source_texts
 from nbddp._protocol.records import Changes, Key, Kind, Record, Trait, encode_changes
 from nbddp._rules import merging
 from nbddp._rules.ledger import EVERY
-from nbddp._usercode.module_variables import Modules
+from nbddp._usercode.module_variables import ModuleVariables
 
 
 @dataclass
@@ -39,7 +39,7 @@ class Outbound:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._ever_sent: set[str] = set()
-        self.modules = Modules(shared.namespace.variables)
+        self.modules = ModuleVariables(shared.namespace.variables)
 
     def find(self, names: Names) -> Inputs:
         """Raises if an input cannot be sent. One that the cell may never read gets a stand-in instead."""

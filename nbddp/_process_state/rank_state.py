@@ -2,16 +2,56 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
 import numpy as np
 import torch
 import xxhash
 
+from nbddp._compat.import_hooks import when_imported
 from nbddp._compat.pytorch import cuda
+from nbddp._compat.seed_hooks import SeedWatch
 from nbddp._objects.buffers import devices
 from nbddp._process_state import setting_table
-from nbddp._process_state.seeding import SeedWatch, gpu_seed
+from nbddp._rules.seeds import gpu_seed
+from nbddp._usercode import unbundling
+from nbddp._usercode.reloading import Reloader
+
+
+class RankProcessState:
+    """For each cell: `receive` before its variables are unpickled, `begin` after that, and `end` for its report."""
+
+    def __init__(self, rank: int) -> None:
+        self._randomness, self._reloader = Randomness(rank), Reloader()
+        self._items: Mapping[str, bytes] = {}
+        self._before: dict[str, bytes] | None = None
+        #: Whether the cell has got as far as `begin`.
+        self.begun = False
+
+    def receive(self, items: Mapping[str, bytes]) -> None:
+        if not self.begun or items.keys() - {"reloaded"}:
+            self._before = None
+        self._items, self.begun = items, False
+        setting_table.apply(items, when_imported)
+        unbundling.install(items)
+        self._reloader.reload(json.loads(items.get("reloaded", b"[]")), "autoreload" in items)
+
+    def begin(self, unpickled: bool) -> None:
+        if unpickled:  # which may have drawn random numbers
+            setting_table.apply({name: value for name, value in self._items.items() if name in setting_table.STREAMS})
+        self._randomness.begin(self._items)
+        if unpickled or self._before is None:
+            self._before = setting_table.snapshot(preferences=False)
+        self.begun = True
+
+    def end(self) -> dict[str, bytes]:
+        """What the cell changed."""
+        self._reloader.note_new_modules()
+        if not self.begun or self._before is None:
+            return {}
+        before, self._before = self._before, setting_table.snapshot(preferences=False)
+        return setting_table.difference(self._before, before) | self._randomness.end()
 
 
 class Randomness:

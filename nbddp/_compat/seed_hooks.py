@@ -7,8 +7,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import xxhash
-
 _SEEDERS = {
     "random:python": (("random", "seed"),),
     "random:numpy": (("numpy.random", "seed"),),
@@ -22,10 +20,6 @@ travels_as: dict[int, tuple[Any, tuple[str, str]]] = {}
 
 #: By id: while a watch is on, what to call for code that holds a seeding function from before it was wrapped.
 unwrapped: dict[int, Callable[[], None]] = {}
-
-
-def gpu_seed(torch_seed: int, rank: int) -> int:
-    return xxhash.xxh3_64_intdigest(f"{torch_seed} {rank}".encode()) >> 1
 
 
 class SeedWatch:
