@@ -19,7 +19,8 @@ from nbddp._kernel.pool.layout import Layout
 from nbddp._kernel.pool.nodes import Nodes
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.pool.torch_import import EarlyImport
-from nbddp._kernel.run.progress import Row, spans
+from nbddp._kernel.pool.wording import spans
+from nbddp._kernel.run.progress import Row
 from nbddp._kernel.run.run import Cell, Outcome, Plan, Screen
 from nbddp._kernel.settings import Settings
 from nbddp._kernel.variables.inbound import Inbound, unknown

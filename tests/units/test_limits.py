@@ -3,7 +3,7 @@
 import pytest
 
 from nbddp import _resources
-from nbddp._kernel.advice.failures import how_it_ended
+from nbddp._kernel.pool.wording import how_it_ended
 from nbddp._node import processes, streams
 from nbddp._protocol import messages as m
 

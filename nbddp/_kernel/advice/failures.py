@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from nbddp._errors import RankError
 from nbddp._kernel.advice import known_errors
+from nbddp._kernel.pool.wording import how_it_ended, name_ranks
 from nbddp._kernel.run.deadlocks import Deadlock, Mismatch, missing
-from nbddp._kernel.run.progress import name_ranks
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
 
@@ -67,17 +67,6 @@ def _frames(frames: Sequence[m.Frame]) -> list[str]:
 
 def _brief(stack: Sequence[m.Frame], depth: int = 3) -> list[str]:
     return [f"    {_heading(frame)}: {frame.code}".removesuffix(": ") for frame in stack[-depth:]]
-
-
-def how_it_ended(exited: m.Exited) -> str:
-    if exited.code >= 0:
-        return f"exited with code {exited.code}"
-    by = "the kernel's OOM killer, because the machine ran out of memory" if exited.out_of_memory else ""
-    return f"was killed by {by} (SIGKILL)" if by else f"was killed by {_signal_name(-exited.code)}"
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
 def stack_in(dump: str) -> list[m.Frame]:

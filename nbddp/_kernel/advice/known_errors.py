@@ -9,7 +9,6 @@ from nbddp._protocol.messages import Wait
 SAME_COLLECTIVES = (
     "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
 )
-FULL_AT_THE_START = "A GPU has no room for a rank. nvidia-smi lists what holds its memory; --devices chooses others."
 _CURES = {
     r"device-side assert": (
         "A GPU kernel was given a bad value, most often a label or an index that is out of range. CUDA reports that "

@@ -15,8 +15,7 @@ from IPython.core.magic import Magics, magics_class
 from nbddp._errors import NbddpError, RankError
 from nbddp._kernel import api
 from nbddp._kernel.advice import failures, provided_names
-from nbddp._kernel.ipython import cell_source, plain_cells
-from nbddp._kernel.pool import clusters
+from nbddp._kernel.ipython import cell_source, cluster_options, plain_cells
 from nbddp._kernel.run.run import Outcome
 from nbddp._kernel.session import Session
 from nbddp._kernel.settings import Settings
@@ -144,9 +143,9 @@ class DDPMagics(Magics, Settings):
 
     def _start(self, parser: Parser, words: list[str], afresh: bool = False) -> None:
         parser.add_pool_options()
-        clusters.add_options(parser)
+        cluster_options.add_options(parser)
         given = parser.read(words)
-        launcher = clusters.launcher_from(given, self.session)
+        launcher = cluster_options.launcher_from(given, self.session)
         self.session.start(PoolOptions(given.nprocs, given.devices, given.backend), launcher, afresh)
         print(status.headline(self.session))
 

@@ -16,12 +16,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import cloudpickle
 
 from nbddp._errors import NbddpError
-from nbddp._kernel.advice import known_errors, missing_on_node
-from nbddp._kernel.advice.failures import how_it_ended
+from nbddp._kernel.pool.clusters import missing_on_node
 from nbddp._kernel.pool.launchers import LocalLauncher
 from nbddp._kernel.pool.layout import Layout, check_fits, plugin_for
 from nbddp._kernel.pool.nodes import Event, Node, Nodes, Overdue
-from nbddp._kernel.run.progress import name_ranks
+from nbddp._kernel.pool.wording import how_it_ended, name_ranks
 from nbddp._kernel.settings import Settings
 from nbddp._process_state import environment
 from nbddp._protocol import messages as m
@@ -33,6 +32,7 @@ _REJOIN = 20
 _OF_PEER_TO_PEER = re.compile(r"(?i)peer access|peer-to-peer|\bP2P\b|cudaIpc|a test all-reduce")
 #: For ranks that are ended on purpose, to flush their files and run `atexit`.
 _TO_LEAVE = 5
+_GPU_IS_FULL = "A GPU has no room for a rank. nvidia-smi lists what holds its memory; --devices chooses others."
 
 
 class StartError(NbddpError):
@@ -190,7 +190,7 @@ class Pool:
         except (Overdue, StartError) as error:
             if not may_retry or not (isinstance(error, _NeverJoined) or _OF_PEER_TO_PEER.search(str(error))):
                 full = "out of memory" in str(error)
-                cure = known_errors.FULL_AT_THE_START if full else "`%ddp doctor` may say why."
+                cure = _GPU_IS_FULL if full else "`%ddp doctor` may say why."
                 raise StartError(f"{error}\n{cure}" if full else f"{error} {cure}") from None
             self.nodes.say(f"{error} Trying once more with NCCL_P2P_DISABLE=1, which some pairs of GPUs need.")
             self.kill_ranks()

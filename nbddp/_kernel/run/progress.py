@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -47,20 +47,3 @@ class Board:
 
     def elapsed(self, row: Row | None = None) -> float:
         return ((row and row.ended) or self.ended or time.monotonic()) - self.started
-
-
-def spans(ranks: Iterable[int]) -> str:
-    """Ranks in the form that `--show` takes: "0,2-5"."""
-    runs: list[list[int]] = []
-    for rank in sorted(ranks):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-
-
-def name_ranks(ranks: Iterable[int]) -> str:
-    """Ranks as prose: "rank 1", "rank 0 and rank 1", "ranks 0,2-5"."""
-    ordered = sorted(ranks)
-    return " and ".join(f"rank {rank}" for rank in ordered) if len(ordered) <= 2 else f"ranks {spans(ordered)}"

@@ -13,9 +13,10 @@ import msgspec
 
 from nbddp._errors import NbddpError
 from nbddp._kernel.advice import failures
+from nbddp._kernel.pool.wording import name_ranks
 from nbddp._kernel.run.deadlocks import Mismatch, mismatch_in
 from nbddp._kernel.run.loop import Loop
-from nbddp._kernel.run.progress import Board, Row, name_ranks
+from nbddp._kernel.run.progress import Board, Row
 from nbddp._kernel.run.state_machine import Machine
 from nbddp._kernel.variables import reports as results
 from nbddp._kernel.variables import trust

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 
-from nbddp._kernel.run.progress import name_ranks
+from nbddp._kernel.pool.wording import name_ranks
 from nbddp._kernel.variables import trust
 from nbddp._kernel.variables.inbound import Inbound, Reported
 from nbddp._kernel.variables.notebook_side import Shared

@@ -16,7 +16,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbddp._kernel.run.progress import Board, spans
+from nbddp._kernel.pool.wording import spans
+from nbddp._kernel.run.progress import Board
 from nbddp._protocol import messages as m
 
 _WAIT_FOR_OTHERS = 0.5

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 
 from IPython.display import display
 
-from nbddp._kernel.run.progress import name_ranks
+from nbddp._kernel.pool.wording import name_ranks
 
 #: Before this, the cell's end is itself the answer.
 _NOTICE_AFTER = 4.0

@@ -12,7 +12,8 @@ import statistics
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from nbddp._kernel.run.progress import Row, name_ranks
+from nbddp._kernel.pool.wording import name_ranks
+from nbddp._kernel.run.progress import Row
 
 #: Seconds of evidence before anyone is marked, and over which old evidence fades.
 _SETTLING, _MEMORY = 1.0, 6.0

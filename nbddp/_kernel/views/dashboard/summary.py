@@ -12,7 +12,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from importlib import resources
 
-from nbddp._kernel.run.progress import Board, Row, name_ranks
+from nbddp._kernel.pool.wording import name_ranks
+from nbddp._kernel.run.progress import Board, Row
 from nbddp._kernel.views import formatting
 from nbddp._kernel.views.dashboard import rank_table
 from nbddp._kernel.views.dashboard.metric_cards import Metrics
