@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from nbddp._errors import RankError
 from nbddp._kernel.advice import known_errors
-from nbddp._kernel.pool.wording import how_it_ended, name_ranks
+from nbddp._kernel.pool.wording import how_it_ended, name_ranks, signal_name
 from nbddp._kernel.run.deadlocks import Deadlock, Mismatch, missing
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
@@ -110,7 +110,7 @@ def of_failure(machine: Machine) -> RankError:
     ranks, root = [rank for rank, _ in first], first[0][1]
     who = name_ranks(ranks)
     if isinstance(root, m.Exited):
-        kind = _signal_name(-root.code) if root.code < 0 else "Exit"
+        kind = signal_name(-root.code) if root.code < 0 else "Exit"
         summary = f"{who} {how_it_ended(root)}".replace(" was ", " were " if len(ranks) > 1 else " was ", 1)
         last = machine.statuses.get(ranks[0])
         stack = stack_in(root.stack) or (last.stack if last else [])

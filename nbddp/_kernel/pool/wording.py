@@ -30,6 +30,8 @@ def how_it_ended(exited: Exited) -> str:
         return f"exited with code {exited.code}"
     if exited.out_of_memory:
         return "was killed by the kernel's OOM killer, because the machine ran out of memory (SIGKILL)"
-    number = -exited.code
-    name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-    return f"was killed by {name}"
+    return f"was killed by {signal_name(-exited.code)}"
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
