@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from nbddp._kernel.api import launch, per_rank
     from nbddp._objects.buffers.shared_data import share
     from nbddp._training.collectives.operations import first, gather, mean, sync
-    from nbddp._training.data.shard import shard
+    from nbddp._training.data.shards import shard
+    from nbddp._training.global_rank import local_rank, rank, world_size
     from nbddp._training.metrics import history, log
-    from nbddp._training.position import local_rank, rank, world_size
     from nbddp._training.prepare import prepare
     from nbddp._training.world import device
 
@@ -46,9 +46,9 @@ _HOMES = {
     "_objects.buffers.shared_data": ("share",),
     "_training.collectives.operations": ("first", "gather", "mean", "sync"),
     "_training.metrics": ("history", "log"),
-    "_training.position": ("local_rank", "rank", "world_size"),
+    "_training.global_rank": ("local_rank", "rank", "world_size"),
     "_training.prepare": ("prepare",),
-    "_training.data.shard": ("shard",),
+    "_training.data.shards": ("shard",),
     "_training.world": ("device",),
 }
 

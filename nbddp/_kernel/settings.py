@@ -9,8 +9,7 @@ from traitlets.config import Configurable
 
 from nbddp._errors import NbddpError
 from nbddp._options import checked_nprocs, parse_ranks
-
-GUARDS = ("set_epoch", "sampler_seed", "padding", "data_parallel", "same_batches", "diverged")
+from nbddp._training.guards import NAMES as GUARDS
 
 
 class Settings(Configurable):

@@ -16,8 +16,7 @@ from torch.utils._pytree import tree_leaves
 from nbddp import _host
 from nbddp._objects.kinds import dtensors
 from nbddp._objects.table import Namespace
-from nbddp._training import metrics
-from nbddp._training.data import batch_shares
+from nbddp._training import batch_shares, metrics
 
 
 class _Counter:

@@ -44,7 +44,7 @@ from nbddp._rank.gpu.freeing import after_conversions
 from nbddp._rank.gpu.rescue import Rescue
 from nbddp._rank.heartbeat import Heartbeat
 from nbddp._rank.interrupts import Interrupts, involves, is_optimizer_code
-from nbddp._training import guards, position
+from nbddp._training import cell_boundary, global_rank, guards
 
 _IDLE_AFTER = 0.2
 _EPOCHS = 1 << 16  # per cell; the kernel's own come from the upper half
@@ -251,8 +251,8 @@ class Rank:
             self._hooks.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(order.threads)
         if "alone" in order.provided:
-            self._hooks.enter_context(position.left_alone())
-        guards.begin_cell()
+            self._hooks.enter_context(global_rank.left_alone())
+        cell_boundary.begin_cell()
         frameworks.begin_cell()
         self._grad_enabled = torch.is_grad_enabled()
         self._interrupts.allow(order.cell)
@@ -338,7 +338,7 @@ class Rank:
         with self._steering:
             self._console.state, self._pause = "returning", None
             self._hooks.close()
-        guards.end_cell()
+        cell_boundary.end_cell()
         frameworks.end_cell()
         progress_bars.forget()
         self._heartbeat.send_last_metrics()

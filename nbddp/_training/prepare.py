@@ -12,13 +12,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from nbddp import _host
-from nbddp._training import nested, world
+from nbddp._training import pytrees, world
+from nbddp._training.collectives import module_checks
 from nbddp._training.collectives.exchange import agreed, by_rank
 from nbddp._training.collectives.operations import sync
 from nbddp._training.data import sample_order
 from nbddp._training.data.prepared_loader import LoaderView, PreparedLoader
 from nbddp._training.guards import model_guards
-from nbddp._training.model import requirements
 from nbddp._training.model.replica import DDP_OPTIONS, IndexableReplica, Replica, options_of
 
 _CALLER = "nbddp.prepare"
@@ -95,16 +95,16 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
         model, wrapper = _unwrap(item)
         model_guards.excuse(item)
         if world.world_size() > 1:
-            requirements.require_whole(model)
+            module_checks.require_whole(model)
         if given.get("sync_batchnorm") and any("BatchNorm" in getattr(m, "original_name", "") for m in model.modules()):
             raise ValueError("sync_batchnorm cannot reach layers inside TorchScript. Prepare the unscripted model.")
         if world.in_plain_cell():
             world.follow(model)
-        elif {tensor.device for _, tensor in requirements.named_tensors(model)} - {world.device()}:
+        elif {tensor.device for _, tensor in module_checks.named_tensors(model)} - {world.device()}:
             model.to(world.device())  # here, so that running out of memory on one rank is an error on all
         reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and wrapper._nbddp_fits()
         unchanged = reusable and given.items() <= options_of(wrapper).items()
-        return _Facts("a model", layout=requirements.layout(model), reusable=unchanged)
+        return _Facts("a model", layout=module_checks.layout(model), reusable=unchanged)
     if isinstance(item, (DataLoader, PreparedLoader)):
         loader = item.loader if isinstance(item, PreparedLoader) else item
         sample_order.require_unsplit(loader)
@@ -133,7 +133,7 @@ def _cure(item: Any) -> str:
 
 def _compare(each: tuple[_Facts, ...]) -> None:
     if each[0].layout is not None:
-        requirements.require_alike(_CALLER, [fact.layout or [] for fact in each])
+        module_checks.require_alike(_CALLER, [fact.layout or [] for fact in each])
         return
     cure = "It splits the data itself, so pass the same, whole loader"
     _require_same("the dataset's length differs", [fact.length for fact in each], cure)
@@ -167,7 +167,7 @@ def _selection(loader: DataLoader[Any]) -> str:
     while isinstance(dataset, Subset):
         picks.append(_ends(dataset.indices))
         dataset = dataset.dataset
-    return nested.fingerprint(picks)
+    return pytrees.fingerprint(picks)
 
 
 def _content(dataset: Any) -> str:
@@ -176,7 +176,7 @@ def _content(dataset: Any) -> str:
         dataset = dataset.dataset
     columns = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]
     kinds = (torch.Tensor, np.ndarray, list, tuple, range)
-    return nested.fingerprint([_ends(column, 2) for column in columns if type(column) in kinds])
+    return pytrees.fingerprint([_ends(column, 2) for column in columns if type(column) in kinds])
 
 
 def _ends(sequence: Any, count: int = 64) -> list[Any]:
@@ -201,7 +201,7 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
     model, wrapper = _unwrap(item)
     # A pool of one gets a wrapper too, since its variables may be handed on to a larger pool.
     on_rank = world.world_size() > 1 or (_host.current.device is not None and not world.is_alone())
-    if not on_rank or not any(tensor.requires_grad for _, tensor in requirements.named_tensors(model)):
+    if not on_rank or not any(tensor.requires_grad for _, tensor in module_checks.named_tensors(model)):
         if on_rank and given.get("init_sync", True):
             sync(model)
         if not on_rank and not hasattr(model, "no_sync"):

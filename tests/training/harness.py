@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _host
-from nbddp._training import guards
+from nbddp._training import cell_boundary, guards
 
 DEADLINE = 120
 
@@ -130,9 +130,9 @@ def _serve(rank, size, folder, pipe):
 def _cell(function, args, active):
     host = _host.current = RecordingHost(active)
     torch.manual_seed(0)
-    guards.begin_cell()
+    cell_boundary.begin_cell()
     try:
         result = function(*args)
     finally:
-        guards.end_cell()
+        cell_boundary.end_cell()
     return result, host.notices, host.offers

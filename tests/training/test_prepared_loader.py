@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 from training.recipes import SizedStream, Stream, fit, loader, mlp, seed
 
 import nbddp
-from nbddp._training import guards, nested, world
+from nbddp._training import cell_boundary, pytrees, world
 
 
 def listed(batches):
@@ -183,9 +183,9 @@ def test_nested_batches_move_and_keep_their_types():
         pair=Pair([x, 3], (x,)), item=Item(x, "n"), more=collections.UserDict(x=x), array=np.zeros(1)
     )
     batch["own"] = type("Movable", (), {"to": lambda self, device: str(device)})()
-    moved = nested.to_device(batch, torch.device("meta"))
-    assert [tensor.is_meta for tensor in nested.tensors_in(moved)] == [True] * 4
-    assert not any(tensor.is_meta for tensor in nested.tensors_in(batch))
+    moved = pytrees.to_device(batch, torch.device("meta"))
+    assert [tensor.is_meta for tensor in pytrees.tensors_in(moved)] == [True] * 4
+    assert not any(tensor.is_meta for tensor in pytrees.tensors_in(batch))
     assert type(moved) is collections.OrderedDict and moved["own"] == "meta"
     assert all(type(moved[key]) is type(batch[key]) for key in ("pair", "item", "more", "array"))
 
@@ -241,7 +241,7 @@ def test_a_loop_leaves_no_random_state_or_weight_behind(three, how):
         except KeyboardInterrupt:
             pass
         if how == "kept iterator":
-            guards.end_cell()
+            cell_boundary.end_cell()
         net(torch.full((1, 1), float(nbddp.rank()))).sum().backward()
         return draws(), torch.initial_seed(), net.weight.grad.item()
 
@@ -253,7 +253,7 @@ def test_an_iterator_resumed_in_a_later_cell_is_private_again(two):
     def noise():
         batches = iter(nbddp.prepare(DataLoader(range(4), 2)))
         next(batches)
-        guards.end_cell()
+        cell_boundary.end_cell()
         return torch.rand(1).item(), next(batches).item(), torch.rand(1).item()
 
     first, second = two.quietly(noise)

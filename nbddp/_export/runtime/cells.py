@@ -27,7 +27,7 @@ from nbddp._export.runtime.per_rank import PerRank
 from nbddp._export.runtime.seeds import Seeds
 from nbddp._export.runtime.view import View
 from nbddp._objects.kinds import wrappers
-from nbddp._training import guards, metrics, world
+from nbddp._training import cell_boundary, metrics, world
 
 
 class Cells:
@@ -120,7 +120,7 @@ class Cells:
         with process.shared_history(self._group), process.shared_settings(self._group, ranks[0], left_out_ranks):
             yield
         self._provided.take_back()
-        guards.end_cell()
+        cell_boundary.end_cell()
         process.forget_accelerator()
         left_out.match(uses + [path.partition(".")[0] for path in sets], pair_new=False)
         left_out.give_back(but=sets)
@@ -147,7 +147,7 @@ class Cells:
             self._in_shared_cell = False
             for _ in range(turns - turn):
                 group.barrier()
-        guards.end_cell()
+        cell_boundary.end_cell()
         self._seeds.after_plain_cell()
         rebound = {name for name, value in self._namespace.items() if before.get(name, before) is not value}
         rebound = {name for name in rebound if not isinstance(self._namespace[name], types.ModuleType)}

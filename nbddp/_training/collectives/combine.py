@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from nbddp._training import nested
+from nbddp._training import pytrees
 from nbddp._training.collectives.differentiable import crossed
 from nbddp._training.collectives.exchange import by_rank
 
@@ -57,7 +57,7 @@ def concatenated(values: list[Any], place: Place) -> Any:
         place.refuse("type", [_describe(value) for value in values])
     if kinds[0] != _OTHER:
         like, columns = _columns(values, range(len(values)), place)
-        return nested.rebuilt(like, [concatenated(column, place.inside(key)) for key, column in columns])
+        return pytrees.rebuilt(like, [concatenated(column, place.inside(key)) for key, column in columns])
     if all(isinstance(value, torch.Tensor) for value in values):
         return _join_rows("a tensor", _promoted([value[None] for value in values]), range(len(values)), place)
     if all(isinstance(value, np.ndarray) for value in values):
@@ -74,7 +74,7 @@ def averaged(values: list[Any], weights: list[float], place: Place) -> Any:
         place.refuse("type", [_describe(value) for value in counted], ranks)
     if kinds[0] in ("a dict", "a tuple", "a list"):
         like, columns = _columns(values, ranks, place)
-        return nested.rebuilt(like, [averaged(column, weights, place.inside(key)) for key, column in columns])
+        return pytrees.rebuilt(like, [averaged(column, weights, place.inside(key)) for key, column in columns])
     for rank, value in zip(ranks, counted, strict=True):
         if kinds[0] == _OTHER and not isinstance(value, (numbers.Complex, np.bool_, np.ndarray, torch.Tensor)):
             raise TypeError(

@@ -21,7 +21,7 @@ import torch
 import torch.distributed as dist
 
 from nbddp._errors import NbddpError
-from nbddp._training import nested, world
+from nbddp._training import pytrees, world
 
 T = TypeVar("T")
 
@@ -165,7 +165,7 @@ def _reduce_tensor(tensor: Any) -> Any:
     if tensor.layout != torch.strided:
         return _landed, (pickle.dumps(tensor.detach().cpu()), None, None, not tensor.is_cpu, False)
     in_graph = tensor.requires_grad and torch.is_grad_enabled()
-    return _landed, (nested.raw_bytes(tensor), tensor.dtype, tuple(tensor.shape), not tensor.is_cpu, in_graph)
+    return _landed, (pytrees.raw_bytes(tensor), tensor.dtype, tuple(tensor.shape), not tensor.is_cpu, in_graph)
 
 
 def _landed(data: Any, dtype: torch.dtype | None, shape: Any, on_device: bool, in_graph: bool) -> torch.Tensor:

@@ -13,11 +13,9 @@ from torch import nn
 
 from nbddp import _host
 from nbddp._errors import NbddpError
-from nbddp._training import nested, world
-from nbddp._training.collectives import combine
+from nbddp._training import batch_shares, pytrees, world
+from nbddp._training.collectives import combine, module_checks
 from nbddp._training.collectives.exchange import agreed, exchange, group_for, refusing
-from nbddp._training.data import batch_shares
-from nbddp._training.model import requirements
 
 _inside_first: list[bool] = []  # `per_node` of each block that this rank is in, ahead of the others
 
@@ -74,15 +72,15 @@ def sync(module: nn.Module, average: bool = False) -> None:
         if not isinstance(module, nn.Module):
             raise TypeError(f"expected a torch.nn.Module, not an object of type {type(module).__name__}.")
         if world.world_size() > 1:
-            requirements.require_whole(module)
-        return requirements.layout(module, devices=True), bool(average)
+            module_checks.require_whole(module)
+        return module_checks.layout(module, devices=True), bool(average)
 
     layouts, averages = zip(*agreed("nbddp.sync", offer), strict=True)
-    requirements.require_alike("nbddp.sync", layouts)
+    module_checks.require_alike("nbddp.sync", layouts)
     if len(set(averages)) > 1:
         raise ValueError("nbddp.sync: `average` differs between ranks. Pass the same on all.")
     if world.world_size() > 1:
-        for _, tensor in requirements.named_tensors(module):
+        for _, tensor in module_checks.named_tensors(module):
             _equalise(tensor.detach(), average)
 
 
@@ -123,7 +121,7 @@ def _meet() -> None:
 
 
 def _in_graph(value: Any) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in nested.tensors_in(value))
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in pytrees.tensors_in(value))
 
 
 def _equalise(tensor: torch.Tensor, average: bool) -> None:

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_worker_info
 
 from nbddp import _host
-from nbddp._training import nested, world
+from nbddp._training import pytrees, world
 from nbddp._training.collectives.exchange import exchange
 from nbddp._training.data import loader_seeds, sample_order
 
@@ -85,34 +85,34 @@ class Reader:
         if self._cut_early:
             parts = ((tuple(sizes), batch) for sizes, batch, _ in stream.checked(lambda item: item[2]))
         elif self._per_rank:
-            parts = self._dealt(stream.checked(nested.fingerprint))
+            parts = self._dealt(stream.checked(pytrees.fingerprint))
         else:
-            parts = (self._cut(batch) for batch in stream.checked(nested.fingerprint))
+            parts = (self._cut(batch) for batch in stream.checked(pytrees.fingerprint))
         return parts, stream.origin
 
     def _indexed(self, batches: Iterator[Any]) -> Iterator[Part]:
         for batch in batches:
             if not self._sampler.sizes:
                 raise TypeError(
-                    f"{sample_order.CALLER}: {type(self.loader).__name__} does not take its batches from its sampler, so "
-                    "they cannot be split between ranks. Prepare a plain DataLoader over the same dataset."
+                    f"{sample_order.CALLER}: {type(self.loader).__name__} does not take its batches from its sampler, "
+                    "so they cannot be split between ranks. Prepare a plain DataLoader over the same dataset."
                 )
             sizes = self._sampler.sizes.popleft()
             if sizes is None:
                 yield self._cut(batch)
             elif sizes[0] < 0:
-                own = (nested.rows_in(batch) or 1) if sizes[self._rank] else 0
+                own = (pytrees.rows_in(batch) or 1) if sizes[self._rank] else 0
                 yield tuple(exchange(sample_order.CALLER, own)), batch
             else:
                 yield sizes, batch
 
     def _dealt(self, batches: Iterator[Any]) -> Iterator[Part]:
         while group := list(itertools.islice(batches, self._ranks)):
-            sizes = tuple(nested.rows_in(batch) or 1 for batch in group) + (0,) * (self._ranks - len(group))
+            sizes = tuple(pytrees.rows_in(batch) or 1 for batch in group) + (0,) * (self._ranks - len(group))
             yield sizes, group[self._rank if self._rank < len(group) else 0]
 
     def _cut(self, batch: Any) -> Part:
-        total = nested.rows_in(batch)
+        total = pytrees.rows_in(batch)
         if self._ranks == 1:
             return (total or 1,), batch
         if total is None:
@@ -121,7 +121,7 @@ class Reader:
                 "dimension. Give the DataLoader a batch_size, or pass per_rank=True to hand each rank whole batches."
             )
         sizes = sample_order.split_sizes(total, self._ranks)
-        return sizes, nested.take_rows(batch, total, sample_order.part_or_stand_in(sizes, self._rank))
+        return sizes, pytrees.take_rows(batch, total, sample_order.part_or_stand_in(sizes, self._rank))
 
 
 class Stream:
@@ -135,11 +135,11 @@ class Stream:
             states, generator_state = leader
             if loader.generator:
                 loader.generator.set_state(generator_state)
-            self.origin = nested.fingerprint(states["torch"])
+            self.origin = pytrees.fingerprint(states["torch"])
             self._borrowed = {
                 name: state
                 for name, state in states.items()
-                if nested.fingerprint(state) != nested.fingerprint(own[name])
+                if pytrees.fingerprint(state) != pytrees.fingerprint(own[name])
             }
             with loader_seeds.borrowing(self._borrowed):
                 self._batches = iter(loader)
@@ -178,7 +178,7 @@ class _CollatePart:
     started: bool = False
 
     def __call__(self, samples: list[Any]) -> tuple[tuple[int, ...], Any, str]:
-        digest, self.started = "" if self.started else nested.fingerprint(samples), True
+        digest, self.started = "" if self.started else pytrees.fingerprint(samples), True
         sizes = sample_order.split_sizes(len(samples), self.ranks)
         return sizes, self.collate(samples[sample_order.part_or_stand_in(sizes, self.rank)]), digest
 

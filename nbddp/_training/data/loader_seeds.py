@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbddp._training import nested, world
+from nbddp._training import pytrees, world
 
 States = dict[str, Any]
 
@@ -125,7 +125,7 @@ def _reseeded() -> bool:
 
 
 def _seed(*sources: object) -> int:
-    return int(nested.fingerprint([(source, "|") for source in sources]), 16) >> 1
+    return int(pytrees.fingerprint([(source, "|") for source in sources]), 16) >> 1
 
 
 def _cuda() -> torch.Generator:

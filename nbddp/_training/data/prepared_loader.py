@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from nbddp._training import nested, world
-from nbddp._training.data import batch_shares, loader_pass, loader_seeds, sample_order
+from nbddp._training import batch_shares, pytrees, world
+from nbddp._training.data import loader_pass, loader_seeds, sample_order
 
 _readers: weakref.WeakKeyDictionary[LoaderView, tuple[int, loader_pass.Reader]] = weakref.WeakKeyDictionary()
 _loops: weakref.WeakKeyDictionary[LoaderView, object] = weakref.WeakKeyDictionary()
@@ -100,7 +100,7 @@ class PreparedLoader(LoaderView):
                     return
                 sizes, batch = part
                 if device.type != "cpu":
-                    batch = nested.to_device(batch, device)
+                    batch = pytrees.to_device(batch, device)
                 share = batch_shares.Share(sizes, rank, before=share if several else None)
                 batch_shares.drew(loop, share, batch)
                 yield batch

@@ -1,47 +1,48 @@
-"""A rank's entry points to the guards, and to the clean-up that the helpers need between cells.
+"""The table of guards: checks that name a common mistake in a cell that runs on several ranks.
 
-Guards only observe: they use no collective and change no result. Importing this module does not import torch.
+Guards only observe: they use no collective and change no result. The kernel reads the table too, so importing this
+module does not import torch.
+
+To add a guard, add a row. Its module asks `naming.active(name)` before it speaks, and has two functions: `install()`,
+which subscribes to what it watches, and `end_cell()`, which gives its last notices and forgets the cell.
 """
 
 from __future__ import annotations
 
-import functools
-import sys
+import importlib
+import logging
+from types import ModuleType
 
-NAMES = ("set_epoch", "sampler_seed", "padding", "data_parallel", "same_batches", "diverged")
+from nbddp._training.guards import naming
+
+_log = logging.getLogger(__name__)
+
+#: By the name that `disabled_guards` takes: the module here that checks it on each rank.
+GUARDS = {
+    "set_epoch": "sampler_guards",
+    "sampler_seed": "sampler_guards",
+    "padding": "sampler_guards",
+    "data_parallel": "model_guards",
+    "same_batches": "model_guards",
+    "diverged": None,  # the kernel checks it, since only the kernel has every rank's weights
+}
+NAMES = tuple(GUARDS)
+
+_installed: list[ModuleType] = []
 
 
 def install() -> None:
-    """Put the guards into torch's classes. Call it once in each rank, after the fork."""
-    from nbddp._training.guards import naming
-
+    """Call it in each rank, after the fork."""
     naming.claim()
-    _patch()
-
-
-def begin_cell() -> None:
-    """Forget whatever ran since the last cell ended, such as a debugger's prompt."""
-    end_cell()
+    if _installed:
+        return
+    for name in dict.fromkeys(filter(None, GUARDS.values())):
+        module = importlib.import_module(f"{__name__}.{name}")
+        module.install()
+        _installed.append(module)
+    _log.debug("guards installed")
 
 
 def end_cell() -> None:
-    """Give the last notices, and leave nothing of a loop or a pass behind, however the cell ended."""
-    # The random streams first: they are about to be sent to the notebook. What was never imported has no state.
-    for home, name in (
-        ("data.loader_seeds", "reset"),
-        ("model.replica", "rest_all"),
-        ("data.prepared_loader", "forget_workers"),
-        ("data.batch_shares", "reset"),
-        ("guards.sampler_guards", "end_cell"),
-        ("guards.model_guards", "end_cell"),
-    ):
-        if clean_up := getattr(sys.modules.get(f"nbddp._training.{home}"), name, None):
-            clean_up()
-
-
-@functools.cache
-def _patch() -> None:
-    from nbddp._training.guards import model_guards, sampler_guards
-
-    sampler_guards.install()
-    model_guards.install()
+    for module in _installed:
+        module.end_cell()

@@ -17,8 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
 from nbddp._compat.pytorch.autograd import backward_id, uncompiled, untraced
-from nbddp._training import nested
-from nbddp._training.data import batch_shares
+from nbddp._training import batch_shares, pytrees
 from nbddp._training.guards import naming, sampler_guards
 
 _STEPS = 3  # one shared batch may be a warm-up or a smoke test
@@ -140,13 +139,13 @@ def _start(wrapper: DistributedDataParallel) -> _Record:
 
 
 def _watch(record: _Record, inputs: Any, output: Any) -> None:
-    tensors = nested.tensors_in(inputs)
+    tensors = pytrees.tensors_in(inputs)
     if not tensors or (any(tensor.is_cuda for tensor in tensors) and torch.cuda.is_current_stream_capturing()):
         return
     if torch._C._are_functorch_transforms_active():  # their tensors have no storage to read
         return
-    batch = nested.fingerprint(inputs)
-    for node in {id(t.grad_fn): t.grad_fn for t in nested.tensors_in(output) if t.grad_fn is not None}.values():
+    batch = pytrees.fingerprint(inputs)
+    for node in {id(t.grad_fn): t.grad_fn for t in pytrees.tensors_in(output) if t.grad_fn is not None}.values():
         node.register_prehook(functools.partial(_at_output, record, batch))
 
 
@@ -157,7 +156,7 @@ def _at_output(record: _Record, batch: str, grads: Any) -> None:
         return
     record.backward = backward_id()
     readable = not record.noisy and all(grad is None or torch._C._has_storage(grad) for grad in grads)
-    record.steps.append(batch + (nested.fingerprint(grads) if readable else ""))
+    record.steps.append(batch + (pytrees.fingerprint(grads) if readable else ""))
     if len(record.steps) == _STEPS:
         _offer(record)
 

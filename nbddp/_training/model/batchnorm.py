@@ -18,10 +18,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from nbddp._compat.pytorch.autograd import uncompiled, untraced
-from nbddp._training import world
+from nbddp._training import batch_shares, world
 from nbddp._training.collectives.differentiable import crossed
 from nbddp._training.collectives.exchange import group_for
-from nbddp._training.data import batch_shares
 
 
 class Norms:

@@ -19,9 +19,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp import _host
 from nbddp._compat.pytorch.autograd import after_backward, backward_id, backward_is_whole, uncompiled
-from nbddp._training import nested, world
-from nbddp._training.data import batch_shares
-from nbddp._training.data.batch_shares import Share
+from nbddp._training import batch_shares, pytrees, world
+from nbddp._training.batch_shares import Share
 from nbddp._training.model.averaging import average_gradients, weighed
 from nbddp._training.model.batchnorm import Norms
 
@@ -89,7 +88,7 @@ class Gradients:
 
     def follow(self, output: Any, share: Share | None, *, sync: bool, reduced: bool, chained: bool) -> bool:
         """Recognise this forward pass when a backward pass reaches its outputs. False if none can."""
-        nodes = list({id(node): node for t in nested.tensors_in(output) if (node := t.grad_fn) is not None}.values())
+        nodes = list({id(node): node for t in pytrees.tensors_in(output) if (node := t.grad_fn) is not None}.values())
         if not nodes:
             return False
         simple = len(nodes) == 1 and not (chained or self.higher_order or self.norms.sharing(share))

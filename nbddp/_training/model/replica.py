@@ -24,12 +24,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
 from nbddp._compat.pytorch.autograd import uncompiled, untraced
-from nbddp._training import nested, world
-from nbddp._training.data import batch_shares
+from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.guards import model_guards
 from nbddp._training.model import gradients
-from nbddp._training.model.facade import Facade, Indexable
 from nbddp._training.model.gradients import Gradients
+from nbddp._training.model.transparent_ddp import Indexable, TransparentDDP
 
 DDP_OPTIONS = set(inspect.signature(DistributedDataParallel.__init__).parameters) - {"self", "module"}
 
@@ -42,7 +41,7 @@ _UNREDUCED = (
 )
 
 
-class Replica(Facade):
+class Replica(TransparentDDP):
     """A prepared model. `module` is the model itself."""
 
     _nbddp: dict[str, bool]
@@ -103,7 +102,7 @@ class Replica(Facade):
     @uncompiled
     def _nbddp_begin(self, args: Any, kwargs: Any) -> tuple[Gradients, Any, Any, Callable[[Any], Any] | None]:
         """The wrapper's live half, the inputs on the device, and what to do with the output."""
-        live, inputs = _live[self], nested.tensors_in((args, kwargs) if kwargs else args)
+        live, inputs = _live[self], pytrees.tensors_in((args, kwargs) if kwargs else args)
         if not torch.is_grad_enabled() or world.is_alone():
             batch_shares.evaluating(inputs)
             live.norms.redirect(None, together=False)
@@ -189,7 +188,7 @@ class _Method:
 
     @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        live, inputs = _live[self._wrapper], nested.tensors_in((args, kwargs))
+        live, inputs = _live[self._wrapper], pytrees.tensors_in((args, kwargs))
         if not torch.is_grad_enabled() or world.is_alone():
             batch_shares.evaluating(inputs)
             return self._method(*args, **kwargs)

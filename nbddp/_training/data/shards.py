@@ -20,9 +20,9 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from nbddp._training import nested, world
+from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.collectives.exchange import exchange
-from nbddp._training.data import batch_shares, loader_pass, loader_seeds, sample_order
+from nbddp._training.data import loader_pass, loader_seeds, sample_order
 from nbddp._training.data.prepared_loader import LoaderView
 
 
@@ -94,7 +94,7 @@ class ShardedLoader(LoaderView):
             return iter(loader)
         promised = sample_order.length_of(loader)
         total = sum(1 for _ in loader_pass.Stream(loader)) if promised is None else promised
-        return _stretch(loader_pass.Stream(loader).checked(nested.fingerprint), total, counted=promised is None)
+        return _stretch(loader_pass.Stream(loader).checked(pytrees.fingerprint), total, counted=promised is None)
 
     def _undropped(self) -> DataLoader[Any]:
         size = self.loader.batch_size
@@ -136,7 +136,7 @@ def _run(batches: Iterator[Any]) -> Iterator[Any]:
     try:
         for batch in batches:
             batch_shares.sharding(loop)
-            yield batch if device.type == "cpu" else nested.to_device(batch, device)
+            yield batch if device.type == "cpu" else pytrees.to_device(batch, device)
     finally:
         batch_shares.left(loop, finished=False)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 
 from nbddp import _host
-from nbddp._training import nested
+from nbddp._training import pytrees
 
 
 @dataclass(eq=False)
@@ -75,7 +75,7 @@ def drew(loop: object, share: Share, batch: object) -> None:
     share.evaluated, share.drawn = not torch.is_grad_enabled(), clock
     if share.before:
         share.in_training, share.before.before = share.before.in_training, None
-    for tensor in nested.tensors_in(batch):
+    for tensor in pytrees.tensors_in(batch):
         if (key := id(tensor)) in _marks:  # a dataset of ready-made batches hands out the same tensors again
             _unmark(key)
         _marks[key] = share, weakref.ref(tensor, functools.partial(_unmark, key))

@@ -49,7 +49,7 @@ _READERS = (
 )
 
 
-class Facade(DistributedDataParallel):
+class TransparentDDP(DistributedDataParallel):
     def _nbddp_changed(self) -> None:
         """The model's parameters may have been replaced or converted."""
 
@@ -148,7 +148,7 @@ class _Contested:
         self._name = name
 
     @untraced
-    def __get__(self, wrapper: Facade | None, owner: type | None = None) -> Any:
+    def __get__(self, wrapper: TransparentDDP | None, owner: type | None = None) -> Any:
         if wrapper is None:
             return self
         name, caller = self._name, sys._getframe(1)
@@ -158,12 +158,12 @@ class _Contested:
             return wrapper.__dict__[name]
         return getattr(DistributedDataParallel, name).__get__(wrapper)
 
-    def __set__(self, wrapper: Facade, value: Any) -> None:
+    def __set__(self, wrapper: TransparentDDP, value: Any) -> None:
         vars(wrapper)[self._name] = value
 
 
 @untraced
-def _model_of(wrapper: Facade) -> nn.Module | None:
+def _model_of(wrapper: TransparentDDP) -> nn.Module | None:
     modules = wrapper.__dict__.get("_modules")
     return modules.get("module") if modules else None
 
@@ -174,7 +174,7 @@ def _is_insider(caller: FrameType) -> bool:
 
 
 @untraced
-def _is_wrappers(wrapper: Facade, model: nn.Module, name: str) -> bool:
+def _is_wrappers(wrapper: TransparentDDP, model: nn.Module, name: str) -> bool:
     if name == "training" or (name in _CONTESTED and hasattr(model, name)):
         return False
     return name in ("module", "_nbddp") or name in wrapper.__dict__ or hasattr(type(wrapper), name)
@@ -185,7 +185,7 @@ def _delegate(name: str) -> Callable[..., Any]:
 
     @functools.wraps(getattr(nn.Module, name))
     @untraced
-    def method(self: Facade, *args: Any, **kwargs: Any) -> Any:
+    def method(self: TransparentDDP, *args: Any, **kwargs: Any) -> Any:
         model = self.module
         result = getattr(model, name)(*args, **kwargs)
         if not reads:
@@ -196,7 +196,7 @@ def _delegate(name: str) -> Callable[..., Any]:
 
 
 for _name in _CONTESTED:
-    setattr(Facade, _name, _Contested(_name))
+    setattr(TransparentDDP, _name, _Contested(_name))
 for _name, _member in vars(nn.Module).items():
     if inspect.isfunction(_member) and not _name.startswith("_") and _name not in ("forward", "compile"):
-        setattr(Facade, _name, _delegate(_name))
+        setattr(TransparentDDP, _name, _delegate(_name))
