@@ -19,8 +19,9 @@ from nbddp import _host
 from nbddp._compat.import_hooks import when_imported
 from nbddp._compat.patching import around, everywhere, for_this_cell
 from nbddp._compat.pytorch import cuda
+from nbddp._compat.pytorch.compiled import compiled_from
 from nbddp._integrations import prepared
-from nbddp._objects.kinds import attachments, wrappers
+from nbddp._objects.kinds import attachments
 from nbddp._resources import free_memory
 
 #: The state that there is, if any, was made by an earlier cell.
@@ -113,7 +114,7 @@ def _noting(parameter: str) -> Any:
 
 def _prepare_model(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     model = prepared.for_owner(model, self)
-    wrapped = isinstance(model, DistributedDataParallel) or wrappers.compiled_from(model)
+    wrapped = isinstance(model, DistributedDataParallel) or compiled_from(model)
     if not wrapped and (model not in self._models or self.distributed_type.name in ("MULTI_CPU", "MULTI_GPU")):
         # Evaluating marks the plain model as prepared, after which it would be trained without DDP.
         vars(model).pop("_is_accelerate_prepared", None)
@@ -121,7 +122,7 @@ def _prepare_model(original: Any, self: Any, model: Any, *args: Any, **kwargs: A
             attachments.restore_forward(vars(model))
     result = original(self, model, *args, **kwargs)
     prepared.note(result, model, self)
-    wrapper = (wrappers.compiled_from(result) or (result,))[0]
+    wrapper = (compiled_from(result) or (result,))[0]
     if isinstance(wrapper, DistributedDataParallel) and wrapper.device_ids:  # it was given the local rank
         wrapper.device_ids, wrapper.output_device = [self.device.index], self.device.index
     return result

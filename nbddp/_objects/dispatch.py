@@ -19,7 +19,7 @@ _HOMES = {
     Kind.STORAGE: ("tensors", "STORAGE"),
     Kind.TENSOR: ("tensors", "TENSOR"),
     Kind.SHARD: ("dtensors", "SHARD"),
-    Kind.WRAPPER: ("wrappers", "WRAPPER"),
+    Kind.WRAPPER: ("wrapped_models", "WRAPPER"),
 }
 _BY_KIND: dict[Kind, Handler] = {
     Kind.LIST: base.LIST,
@@ -89,7 +89,7 @@ def for_class(cls: type) -> Handler:
 def _is_compiled_function(function: Any) -> bool:
     if "_torchdynamo_orig_callable" not in vars(function):
         return False
-    from nbddp._objects.kinds.wrappers import compiled_from
+    from nbddp._compat.pytorch.compiled import compiled_from
 
     return compiled_from(function) is not None
 

@@ -24,10 +24,9 @@ from typing import Any, NoReturn
 import torch
 
 import nbddp
-from nbddp._compat.pytorch import cpp_log, cuda
+from nbddp._compat.pytorch import cpp_log, cuda, wrappers
 from nbddp._integrations import registry as frameworks
 from nbddp._objects import dispatch
-from nbddp._objects.kinds import wrappers
 from nbddp._objects.origins import is_library_file
 from nbddp._objects.patch import PatchError
 from nbddp._objects.table import PROVIDED, UNBOUND, Namespace

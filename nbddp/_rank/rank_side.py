@@ -15,10 +15,10 @@ from typing import Any, ClassVar
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from nbddp._compat.pytorch import cuda
+from nbddp._compat.pytorch import cuda, wrappers
 from nbddp._objects import refusals
 from nbddp._objects.buffers import blobs
-from nbddp._objects.kinds import code, dtensors, models, wrappers
+from nbddp._objects.kinds import code, dtensors, models
 from nbddp._objects.patch import Patch
 from nbddp._objects.scan import Scan, import_submodules, source_texts
 from nbddp._objects.table import UNBOUND, Namespace, Table

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 import nbddp
+from nbddp._compat.pytorch import wrappers
 from nbddp._errors import NbddpError
 from nbddp._export.runtime import process
 from nbddp._export.runtime.given_names import Provided
@@ -26,7 +27,6 @@ from nbddp._export.runtime.mirror import Mirror
 from nbddp._export.runtime.per_rank import PerRank
 from nbddp._export.runtime.seeds import Seeds
 from nbddp._export.runtime.view import View
-from nbddp._objects.kinds import wrappers
 from nbddp._training import cell_boundary, metrics, world
 
 

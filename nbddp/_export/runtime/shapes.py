@@ -18,8 +18,8 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from nbddp._compat.pytorch.compiled import compiled_from
 from nbddp._objects.kinds.dtensors import is_shard
-from nbddp._objects.kinds.wrappers import compiled_from
 
 Items = list[tuple[Any, Any]]
 

@@ -23,10 +23,9 @@ from torch.distributed import distributed_c10d as c10d
 
 from nbddp import _host
 from nbddp._compat.patching import around
-from nbddp._compat.pytorch import cpp_log, cuda, flight_recorder
+from nbddp._compat.pytorch import cpp_log, cuda, flight_recorder, wrappers
 from nbddp._errors import NbddpError
 from nbddp._integrations import sagemaker
-from nbddp._objects.kinds import wrappers
 from nbddp._objects.relink import relink
 from nbddp._objects.table import Entry, Table
 from nbddp._protocol import messages as m

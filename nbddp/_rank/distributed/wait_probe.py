@@ -21,8 +21,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from nbddp._compat.pytorch import cuda, flight_recorder
-from nbddp._objects.kinds import wrappers
+from nbddp._compat.pytorch import cuda, flight_recorder, wrappers
 from nbddp._protocol.messages import Frame, Wait
 from nbddp._rank.distributed import collective_hooks
 from nbddp._rank.frontend import tracebacks

@@ -29,9 +29,9 @@ from typing import Any
 import torch
 import xxhash
 
-from nbddp._compat.pytorch import cuda, flight_recorder
+from nbddp._compat.pytorch import cuda, flight_recorder, wrappers
 from nbddp._objects.buffers import devices
-from nbddp._objects.kinds import dtensors, tensors, wrappers
+from nbddp._objects.kinds import dtensors, tensors
 from nbddp._protocol.messages import Condition
 from nbddp._rank.gpu.optimizer_steps import Mark, Steps
 from nbddp._resources import free_memory
