@@ -1,53 +1,156 @@
-"""State that belongs to the process rather than to a variable: directory, environment, settings, random streams.
+"""The table of a process's settings, each with its get and set. Runs in the kernel, on ranks and in scripts.
 
-Each item is a name and some bytes, so that the two sides send each other only what differs.
+A setting travels as an *item*, a name and some bytes, so that two processes send each other only what differs. No
+library is imported for the sake of its settings. A setting that cannot be carried over gives one notice, or an error.
 """
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import functools
 import importlib
+import logging
 import operator
 import os
 import pickle
-import random
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-from nbddp._process_state.preferences import PREFERENCES
+from nbddp import _host
+from nbddp._compat.pytorch import printing
+from nbddp._compat.seed_hooks import Place, SeedWatch
+from nbddp._process_state import environment, log_settings
+from nbddp._rules import seeds
 
-#: The value of an item that is gone.
-GONE = b""
-STREAMS = ("random:python", "random:numpy", "random:torch")
-#: Each rank has its own, whatever the notebook says.
-RANK_VARIABLES = frozenset(
-    "RANK LOCAL_RANK GROUP_RANK ROLE_RANK NODE_RANK ROLE_NAME WORLD_SIZE LOCAL_WORLD_SIZE GROUP_WORLD_SIZE "  # noqa: SIM905
-    "ROLE_WORLD_SIZE MASTER_ADDR MASTER_PORT TORCHELASTIC_RUN_ID TORCHELASTIC_RESTART_COUNT TORCHELASTIC_MAX_RESTARTS "
-    "TORCHELASTIC_USE_AGENT_STORE CUDA_VISIBLE_DEVICES OMP_NUM_THREADS PYTHONHASHSEED".split()
-)
-_TORCH_FLAGS = (
-    *(f"backends.cudnn.{flag}" for flag in ("enabled", "benchmark", "deterministic", "allow_tf32")),
-    "backends.cuda.matmul.allow_tf32",
-)
-_TORCH_SETTINGS = {
-    "get_default_dtype": "set_default_dtype",
-    "get_float32_matmul_precision": "set_float32_matmul_precision",
-    "get_deterministic_debug_mode": "set_deterministic_debug_mode",
-    "is_grad_enabled": "set_grad_enabled",
-    "is_anomaly_enabled": "set_anomaly_enabled",
-}
-_Item = tuple[str, Callable[[Any], Any], Callable[[Any, Any], object]]  # its module, how to read it, how to set it
+_log = logging.getLogger(__name__)
+
+#: By name. Items are set in this order.
+TABLE: dict[str, Setting] = {}
+_told: set[str] = set()
+
+#: Items without a row. To a new rank: the seed for the streams of libraries that the notebook has not imported.
+FIRST_SEED = "seed"
+#: From a rank: this and a stream's name, for the mark of a stream that the cell seeded.
+SEEDED = "seeded "
 
 
-def _flag(path: str) -> _Item:
-    owner, _, name = path.rpartition(".")
-    return "torch", operator.attrgetter(path), lambda torch, on: setattr(operator.attrgetter(owner)(torch), name, on)
+@dataclass(frozen=True)
+class Setting:
+    """One row. Making it enters it in the table, which must happen in the kernel and on the ranks alike."""
+
+    #: Its item's name, and what a notice calls it.
+    name: str
+    #: `get` and `set` are given this module, and are called only where it has been imported.
+    module: str
+    #: Returns something that pickles, and to the same bytes for as long as the setting is the same.
+    get: Callable[[Any], Any]
+    set: Callable[[Any, Any], object]
+    #: False for a preference, which only goes from the notebook to the ranks. Libraries change those as they are
+    #: imported on a rank, which is no reason to change the notebook's.
+    comes_back: bool = True
+    #: It means nothing on another machine.
+    local: bool = False
+    #: What `get` raises while the setting has no value.
+    unset: tuple[type[Exception], ...] = ()
+    #: For a random stream: the functions that seed it.
+    seeders: tuple[Place, ...] = ()
+    #: It has many items, each named "name:key". `get` returns them all, and `set` is given some.
+    keyed: bool = False
+
+    def __post_init__(self) -> None:
+        TABLE[self.name] = self
+
+    def read(self) -> Mapping[str, bytes]:
+        """Its items, as they are in this process."""
+        module = sys.modules.get(self.module)
+        if module is None:
+            return {}
+        try:
+            return self.get(module) if self.keyed else {self.name: pickle.dumps(self.get(module))}
+        except self.unset:
+            _log.debug("%s has no value", self.name, exc_info=True)
+        except Exception as error:  # any release of a library, set to anything, which pickle may refuse
+            self._tell("read", error)
+        return {}
+
+    def write(self, item: str, value: bytes, module: Any) -> None:
+        # Some of torch's flags are views of one another, and setting one to what it is already would change another.
+        if not self.keyed and self.read().get(item) == value:
+            return
+        # Without a preference a cell only looks different. Without any other setting it may give other results.
+        tolerated = FileNotFoundError if self.comes_back else Exception
+        try:
+            self.set(module, {item: value} if self.keyed else pickle.loads(value))
+        except tolerated as error:
+            self._tell("set", error)
+
+    def _tell(self, verb: str, error: Exception) -> None:
+        text = (
+            f"the {self.name} could not be {verb} ({type(error).__name__}: {error}), so the notebook and the ranks may "
+            "differ in it. If it matters, set it in the cell that needs it."
+        )
+        if text not in _told:
+            _told.add(text)
+            _log.debug("%s could not be %s: %s", self.name, verb, type(error).__name__)
+            _host.current.notice(text)
 
 
-def _setting(getter: str, setter: str) -> _Item:
-    return "torch", operator.methodcaller(getter), lambda torch, value: getattr(torch, setter)(value)
+def row_of(item: str) -> Setting | None:
+    """None for the items of others, such as the user's modules, which travel among the settings'."""
+    return TABLE.get(item) or TABLE.get(item.partition(":")[0])
+
+
+def snapshot(preferences: bool = True) -> dict[str, bytes]:
+    items: dict[str, bytes] = {}
+    for setting in list(TABLE.values()):
+        if preferences or setting.comes_back:
+            items.update(setting.read())
+    return items
+
+
+def difference(now: Mapping[str, bytes], before: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Only an environment variable can be removed. Any other item that is missing just could not be read."""
+    changed = {item: value for item, value in now.items() if before.get(item) != value}
+    removed = [item for item in before.keys() - now.keys() if before[item] and environment.variable_of(item)]
+    return changed | dict.fromkeys(removed, environment.REMOVED)
+
+
+def _if_imported(module: str, adapt: Callable[[Any], None]) -> None:
+    if sys.modules.get(module) is not None:
+        adapt(sys.modules[module])
+
+
+def apply(
+    items: Mapping[str, bytes], when_imported: Callable[[str, Callable[[Any], None]], None] = _if_imported
+) -> None:
+    """Items of modules that this process has not imported are skipped, unless `when_imported` keeps them for later."""
+    for item, value in items.items():
+        if setting := row_of(item):
+            when_imported(setting.module, functools.partial(setting.write, item, value))
+
+
+def random_states() -> dict[str, bytes]:
+    """The items of the CPU's random streams."""
+    return {item: state for stream in seeds.STREAMS for item, state in TABLE[stream].read().items()}
+
+
+def watch_seeding(watch: SeedWatch, streams: Iterable[str], seeded: Callable[[str], None]) -> None:
+    for stream in streams:
+        watch.watch(TABLE[stream].seeders, functools.partial(seeded, stream))
+
+
+def rank_seeds(rank: int) -> seeds.RankSeeds:
+    """A record that hears whenever this process seeds a stream. NumPy's and torch's modules must be imported."""
+    record = seeds.RankSeeds(rank)
+    watch_seeding(
+        SeedWatch(), seeds.STREAMS, lambda stream: record.seeded(stream, TABLE[stream].read().get(stream, b""))
+    )
+    return record
+
+
+# The rows. Those about a training framework are in its file in `_integrations`.
 
 
 def _set_path(_: Any, path: list[str]) -> None:
@@ -55,122 +158,96 @@ def _set_path(_: Any, path: list[str]) -> None:
     importlib.invalidate_caches()
 
 
-def _numpy_stream(numpy_random: Any) -> Any:
+Setting(environment.ROW, "os", environment.items, environment.set_items, keyed=True)
+Setting("working directory", "os", lambda _: os.getcwd(), lambda _, path: os.chdir(path), local=True, unset=(OSError,))
+Setting("module search path", "sys", lambda _: [str(entry) for entry in sys.path], _set_path, local=True)
+
+
+def _numpy_state(numpy_random: Any) -> Any:
     state = numpy_random.get_state(legacy=False)
     inner = {key: value.tobytes() if key == "key" else value for key, value in state["state"].items()}
     return {**state, "state": inner}
 
 
-def _set_numpy_stream(numpy_random: Any, state: Any) -> None:
+def _set_numpy_state(numpy_random: Any, state: Any) -> None:
     if "key" in state["state"]:
         state["state"]["key"] = sys.modules["numpy"].frombuffer(state["state"]["key"], "uint32")
     numpy_random.set_state(state)
 
 
-def _torch_stream(torch: Any) -> bytes:
-    from nbddp._objects.buffers.mappings import at
-
+def _torch_state(torch: Any) -> bytes:
     state = torch.get_rng_state()
-    return bytes(at(state.data_ptr(), state.numel()))
+    return ctypes.string_at(state.data_ptr(), state.numel())
 
 
-def _set_hook_ids(hooks: Any, next_id: int) -> None:
+def _set_torch_state(torch: Any, state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _calls(getter: str, setter: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], object]]:
+    return operator.methodcaller(getter), lambda module, value: getattr(module, setter)(value)
+
+
+def _attribute(path: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], object]]:
+    owner, _, name = path.rpartition(".")
+    return operator.attrgetter(path), lambda module, value: setattr(operator.attrgetter(owner)(module), name, value)
+
+
+def _set_next_hook_id(hooks: Any, next_id: int) -> None:
     """Hooks are filed under a counter. Two sides that counted alone would overwrite each other's hooks."""
     hooks.RemovableHandle.next_id = max(hooks.RemovableHandle.next_id, next_id)
 
 
-_ITEMS: dict[str, _Item] = {
-    "cwd": ("os", lambda _: os.getcwd(), lambda _, path: os.chdir(path)),
-    "path": ("sys", lambda _: [str(entry) for entry in sys.path], _set_path),
-    "hook ids": ("torch.utils.hooks", lambda hooks: hooks.RemovableHandle.next_id, _set_hook_ids),
-    "random:python": ("random", lambda _: random.getstate(), lambda _, state: random.setstate(state)),
-    "random:numpy": ("numpy.random", _numpy_stream, _set_numpy_stream),
-    "random:torch": (
-        "torch",
-        _torch_stream,
-        lambda torch, state: torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-    ),
-    **{getter: _setting(getter, setter) for getter, setter in _TORCH_SETTINGS.items()},
-    **{path: _flag(path) for path in _TORCH_FLAGS},
-}
-_FAST = frozenset({"get_default_dtype"})
+_TORCH_SEEDERS = (("torch", "manual_seed"), ("torch.random", "manual_seed"), ("torch", "seed"))
+Setting(seeds.PYTHON, "random", *_calls("getstate", "setstate"), seeders=(("random", "seed"),))
+Setting(seeds.NUMPY, "numpy.random", _numpy_state, _set_numpy_state, seeders=(("numpy.random", "seed"),))
+Setting(seeds.TORCH, "torch", _torch_state, _set_torch_state, seeders=_TORCH_SEEDERS)
+
+Setting("counter of hooks", "torch.utils.hooks", operator.attrgetter("RemovableHandle.next_id"), _set_next_hook_id)
+Setting(
+    "default dtype",
+    "torch",
+    # By name, since pickle searches every loaded module for a dtype's home, which takes milliseconds.
+    lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+    lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+)
+#: torch raises these for a flag that it has retired, and for TF32's older flags once they and the newer ones disagree.
+_flag = functools.partial(Setting, unset=(AttributeError, RuntimeError))
+_flag("matmul precision", "torch", *_calls("get_float32_matmul_precision", "set_float32_matmul_precision"))
+_flag("deterministic mode", "torch", *_calls("get_deterministic_debug_mode", "set_deterministic_debug_mode"))
+_flag("gradient mode", "torch", *_calls("is_grad_enabled", "set_grad_enabled"))
+_flag("anomaly detection", "torch", *_calls("is_anomaly_enabled", "set_anomaly_enabled"))
+for _path in ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"):
+    _flag(f"flag {_path}", "torch", *_attribute(f"backends.{_path}"))
 
 
-def read(name: str) -> bytes | None:
-    module, getter, _ = _ITEMS[name]
-    if module not in sys.modules:
-        return None
-    try:
-        value = getter(sys.modules[module])
-    except (OSError, RuntimeError, AttributeError):  # a deleted directory; a flag that this torch has retired
-        return None
-    return _pickled_dtype(value) if name in _FAST else pickle.dumps(value)
+def _numpy_printing(numpy: Any) -> dict[str, Any]:
+    """A `formatter` holds the user's functions, which plain pickle cannot send."""
+    return {key: value for key, value in numpy.get_printoptions().items() if value is not None and key != "formatter"}
 
 
-@functools.cache
-def _pickled_dtype(dtype: Any) -> bytes:
-    """Pickle searches every loaded module for a dtype's home, which takes milliseconds."""
-    return b"ctorch\n" + str(dtype).removeprefix("torch.").encode() + b"\n."
+def _pandas_display(pandas: Any) -> dict[str, Any]:
+    names = ("max_rows", "min_rows", "max_columns", "max_colwidth", "width", "precision")
+    return {f"display.{name}": pandas.get_option(f"display.{name}") for name in names}
 
 
-def _raw_environment() -> dict[bytes, bytes]:
-    """Walking `os.environ` decodes every entry, and this is read several times for each cell."""
-    return os.environb._data  # type: ignore[attr-defined,no-any-return]
+def _set_pandas_display(pandas: Any, options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        pandas.set_option(name, value)
 
 
-def variable_names() -> tuple[bytes, ...]:
-    return tuple(_raw_environment())
+def _rc_params(matplotlib: Any) -> dict[str, Any]:
+    """As a plain dict, since reading the backend through `rcParams` would choose one. A rank has its own."""
+    return {key: value for key, value in dict.items(matplotlib.rcParams) if key not in ("backend", "interactive")}
 
 
-def snapshot(preferences: bool = True) -> dict[str, bytes]:
-    items = dict(_variables(tuple(_raw_environment().items())))
-    for module, (getter, _) in PREFERENCES.items() if preferences else ():
-        with contextlib.suppress(Exception):  # half-imported, or set to something that cannot be pickled
-            if module in sys.modules:
-                items[f"prefer:{module}"] = pickle.dumps(getter(sys.modules[module]))
-    items.update((name, value) for name in _ITEMS if (value := read(name)) is not None)
-    return items
-
-
-@functools.lru_cache(maxsize=1)
-def _variables(raw: tuple[tuple[bytes, bytes], ...]) -> dict[str, bytes]:
-    names = ((os.fsdecode(name), value) for name, value in raw)
-    return {f"env:{name!a}": b"=" + value for name, value in names if name not in RANK_VARIABLES}
-
-
-def variable_of(item: str) -> str | None:
-    """The environment variable that an item stands for."""
-    return item[5:-1].encode().decode("unicode_escape") if item.startswith("env:") else None
-
-
-def difference(now: Mapping[str, bytes], before: Mapping[str, bytes]) -> dict[str, bytes]:
-    changed = {name: value for name, value in now.items() if before.get(name) != value}
-    return changed | {name: GONE for name in before.keys() - now.keys() if name.startswith("env:") and before[name]}
-
-
-def _if_imported(module: str, adapt: Callable[[Any], None]) -> None:
-    if module in sys.modules:
-        adapt(sys.modules[module])
-
-
-def _prefer(name: str, value: bytes, module: Any) -> None:
-    with contextlib.suppress(Exception):  # another release of the library, with other settings
-        PREFERENCES[name][1](module, pickle.loads(value))
-
-
-def apply(
-    items: Mapping[str, bytes], when_imported: Callable[[str, Callable[[Any], None]], None] = _if_imported
-) -> None:
-    """Items of modules that this process has not imported are skipped, unless `when_imported` keeps them for later."""
-    for name, value in items.items():
-        if variable := variable_of(name):
-            if value:
-                os.environb[os.fsencode(variable)] = value[1:]
-            else:
-                os.environ.pop(variable, None)
-        elif name.startswith("prefer:"):
-            when_imported(name[7:], functools.partial(_prefer, name[7:], value))
-        elif (name in _ITEMS and read(name) not in (value, None)) or name == "cwd":
-            module, _, setter = _ITEMS[name]
-            with contextlib.suppress(FileNotFoundError):
-                setter(sys.modules[module], pickle.loads(value))
+_preference = functools.partial(Setting, comes_back=False)
+_preference("logging set-up", "logging", log_settings.loggers, log_settings.set_loggers)
+_preference("warning filters", "warnings", log_settings.warning_filters, log_settings.set_warning_filters)
+_preference("recursion limit", "sys", *_calls("getrecursionlimit", "setrecursionlimit"))
+_preference("print options of torch", "torch", printing.options, printing.set_options)
+_preference("print options of NumPy", "numpy", _numpy_printing, lambda numpy, own: numpy.set_printoptions(**own))
+_preference("error handling of NumPy", "numpy", lambda numpy: numpy.geterr(), lambda numpy, own: numpy.seterr(**own))
+_preference("display options of pandas", "pandas", _pandas_display, _set_pandas_display)
+_preference("rcParams of matplotlib", "matplotlib", _rc_params, lambda module, own: dict.update(module.rcParams, own))
+_preference("configuration of sklearn", "sklearn", lambda sk: sk.get_config(), lambda sk, own: sk.set_config(**own))

@@ -18,7 +18,7 @@ from typing import Any
 
 from nbddp._objects import dispatch
 from nbddp._objects.origins import is_importable, is_library
-from nbddp._usercode.tracking import OwnModules, modified
+from nbddp._usercode.tracking import LoadedModules, modified
 
 #: `_process_state` carries what matters of these.
 _OF_THE_PROCESS = re.compile(r"(sys|os|builtins|pdb|getpass|warnings|nbddp|IPython|torch\.backends)(\.|$)")
@@ -32,9 +32,8 @@ class ModuleVariables:
         self._assigned: set[str] = set()
         #: What cannot be pickled is left as each process's own import made it.
         self.unsendable: set[str] = set()
-        #: For each of the user's modules: its spec, which a reload replaces, and its file's time when it was loaded.
-        self._loaded: dict[str, tuple[object, int]] = {}
-        self._own = OwnModules()
+        self._loaded = LoadedModules()
+        self.edited, self.locations = self._loaded.edited, self._loaded.locations
 
     def note_assignments(self, tree: ast.AST) -> None:
         stores = (n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load))
@@ -43,11 +42,7 @@ class ModuleVariables:
 
     def resolve(self) -> None:
         """Once the cell has run, since it may have imported the module too."""
-        for name in self._own.new():
-            self._loaded.setdefault(name, (None, 0))
-        for name, (spec, _) in self._loaded.items():
-            if (now := getattr(sys.modules.get(name), "__spec__", None)) is not spec:
-                self._loaded[name] = (now, modified(name))
+        self._loaded.refresh()
         while self._paths:
             root, *between, attribute = self._paths.pop()
             owner = self._variables.get(root)
@@ -61,16 +56,6 @@ class ModuleVariables:
                 continue
             if not _OF_THE_PROCESS.match(module) and module != "__main__":
                 self._assigned.add(f"{module}:{path}")
-
-    def edited(self, reached: Iterable[str]) -> list[str]:
-        """The modules whose files have changed since the notebook loaded them. Each change is told once."""
-        found = [name for name in reached if name in self._loaded and self._loaded[name][1] not in (0, modified(name))]
-        self._loaded.update((name, (self._loaded[name][0], modified(name))) for name in found)
-        return found
-
-    def locations(self) -> dict[str, str]:
-        files = ((name, getattr(sys.modules.get(name), "__file__", None)) for name in self._loaded if "." not in name)
-        return {name: file for name, file in files if isinstance(file, str)}
 
     def names(self, reached: Iterable[str]) -> set[str]:
         """The variables to share for a cell that reaches these modules."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+from collections.abc import Iterable
 
 from nbddp._objects.origins import is_library
 
@@ -29,8 +30,47 @@ class OwnModules:
     def new(self) -> list[str]:
         """May repeat itself: once a module has been removed or reloaded, it gives them all again."""
         count = len(sys.modules)
+        # Modules are added at the end. If the one before the new ones is not the last one seen, some have moved.
         *names, before = itertools.islice(reversed(sys.modules), max(count - self._count, 0) + 1)
         if before != self._latest or count < self._count:
             names = list(reversed(sys.modules))
         self._count, self._latest = count, names[0] if names else before
         return [name for name in reversed(names) if name != "__main__" and not is_library(name)]
+
+
+class LoadedModules:
+    """The user's modules in the notebook, as of the last `refresh`."""
+
+    def __init__(self) -> None:
+        self._own = OwnModules()
+        #: Each module's spec, which a reload replaces. None for one that was made by hand.
+        self._specs: dict[str, object] = {}
+        #: Its file's time when it was loaded.
+        self._times: dict[str, int] = {}
+        #: How often each has been reloaded, if at all.
+        self.reloads: dict[str, int] = {}
+
+    def refresh(self) -> None:
+        for name in self._own.new():
+            self._specs.setdefault(name, None)
+        for name, before in self._specs.items():
+            spec = getattr(sys.modules.get(name), "__spec__", None)
+            if spec is not None and spec is not before:
+                self._specs[name], self._times[name] = spec, modified(name)
+                if before is not None:
+                    self.reloads[name] = self.reloads.get(name, 0) + 1
+
+    def edited(self, among: Iterable[str]) -> list[str]:
+        """The modules whose files have changed since the notebook loaded them. Each change is told once."""
+        found = [name for name in among if self._times.get(name) and self._times[name] != modified(name)]
+        self._times.update((name, modified(name)) for name in found)
+        return found
+
+    def packages(self) -> set[str]:
+        """The top-level names of those that an import has loaded."""
+        return {name.partition(".")[0] for name in self._times}
+
+    def locations(self) -> dict[str, str]:
+        """The files of the top-level ones."""
+        files = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._specs if "." not in name}
+        return {name: file for name, file in files.items() if isinstance(file, str)}

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from nbddp._protocol import shipping
-from nbddp._usercode import bundling, unbundling
+from nbddp._usercode import shipping_in, shipping_out
 
 
 @pytest.fixture
@@ -29,32 +29,32 @@ def files_in(items):
 def test_imports_are_followed_without_being_run(write):
     write({"first.py": "import os, torch\nfrom second.deep import x\n1 / 0", "second/deep.py": "", "unused.py": ""})
     write({"second/labels.json": "{}", "second/.hidden.py": ""})
-    assert files_in(bundling.Bundler().items(["first", "absent"])) == {"first.py", "second/deep.py"}
+    assert files_in(shipping_out.Shipper().items(["first", "absent"])) == {"first.py", "second/deep.py"}
     assert "first" not in sys.modules
 
 
 def test_a_package_takes_its_small_text_files(write):
     write({"pack/__init__.py": "", "pack/a.yaml": "1", "pack/big.csv": "1" * (1 << 20), "pack/weights.pt": ""})
-    assert files_in(bundling.Bundler().items(["pack"])) == {"pack/__init__.py", "pack/a.yaml"}
+    assert files_in(shipping_out.Shipper().items(["pack"])) == {"pack/__init__.py", "pack/a.yaml"}
 
 
 def test_absences_are_explained(write):
     write({"vast.py": "#" * (9 << 20), "unseen.py": ""})
-    assert bundling.Bundler().items(["vast"]) == {}
-    assert "more than 8.0 MiB" in bundling.why_absent("vast")
-    assert "installed package" in bundling.why_absent("pytest")
-    assert "`import unseen`" in bundling.why_absent("unseen")
-    assert bundling.why_absent("nowhere_at_all") == ""
+    assert shipping_out.Shipper().items(["vast"]) == {}
+    assert "more than 8.0 MiB" in shipping_out.why_absent("vast")
+    assert "installed package" in shipping_out.why_absent("pytest")
+    assert "`import unseen`" in shipping_out.why_absent("unseen")
+    assert shipping_out.why_absent("nowhere_at_all") == ""
 
 
 def test_the_mirror_follows_edits_and_deletions(write, tmp_path, monkeypatch):
     monkeypatch.setenv(shipping.MODULES_FOLDER, str(mirror := tmp_path / "mirror"))
     write({"pack/__init__.py": "A = 1", "pack/old.py": ""})
-    packer, path = bundling.Bundler(), list(sys.path)
-    unbundling.install(packer.items(["pack"]))
+    packer, path = shipping_out.Shipper(), list(sys.path)
+    shipping_in.install(packer.items(["pack"]))
     assert sys.path[0] == str(mirror) and (mirror / "pack/old.py").exists()
     sys.path[:] = path
     write({"pack/__init__.py": "A = 22"})
     (tmp_path / "home/pack/old.py").unlink()
-    unbundling.install(packer.items([]))
+    shipping_in.install(packer.items([]))
     assert {file.name: file.read_text() for file in (mirror / "pack").iterdir()} == {"__init__.py": "A = 22"}

@@ -11,6 +11,7 @@ import torch
 
 from nbddp._export.runtime.group import Group
 from nbddp._process_state import setting_table
+from nbddp._rules.seeds import STREAMS
 from nbddp._training import metrics
 
 
@@ -21,7 +22,7 @@ def shared_settings(group: Group, source: int, receivers: Collection[int]) -> It
     yield
     changes = group.broadcast(setting_table.difference(setting_table.snapshot(), before), source)
     if group.rank in receivers:
-        setting_table.apply({name: value for name, value in changes.items() if name not in setting_table.STREAMS})
+        setting_table.apply({name: value for name, value in changes.items() if name not in STREAMS})
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import xxhash
 from nbddp._compat.seed_hooks import SeedWatch
 from nbddp._export.runtime.group import Group
 from nbddp._process_state import setting_table
-from nbddp._rules.seeds import gpu_seed
+from nbddp._rules.seeds import STREAMS, gpu_seed
 
 _TORCH = "random:torch"
 
@@ -30,9 +30,7 @@ class Seeds:
         self._torch_seed = 0
         #: The seed that the GPU's generator follows. None if it is to be seeded anew.
         self._gpu_from: int | None = None
-        watch = SeedWatch(self._mark)
-        for stream in setting_table.STREAMS:
-            watch.watch(stream)
+        setting_table.watch_seeding(SeedWatch(), STREAMS, self._mark)
 
     def before_ddp_cell(self, restart: bool) -> None:
         if restart:
@@ -62,11 +60,11 @@ class Seeds:
         self._follow(0)
 
     def _mark(self, stream: str) -> None:
-        self._marks[stream] = xxhash.xxh3_64_digest(setting_table.read(stream) or b"")
+        self._marks[stream] = xxhash.xxh3_64_digest(setting_table.random_states()[stream])
 
     def _follow(self, source: int) -> None:
-        setting_table.apply(self._group.broadcast(_states(setting_table.STREAMS), source))
+        setting_table.apply(self._group.broadcast(_states(STREAMS), source))
 
 
 def _states(streams: Iterable[str]) -> dict[str, bytes]:
-    return {stream: state for stream in streams if (state := setting_table.read(stream))}
+    return {stream: state for stream, state in setting_table.random_states().items() if stream in streams}

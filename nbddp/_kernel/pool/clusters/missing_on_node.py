@@ -6,13 +6,13 @@ import os
 import re
 
 from nbddp._protocol.messages import Failure
-from nbddp._usercode import bundling
+from nbddp._usercode import shipping_out
 
 
 def explain(failure: Failure, node: str) -> str:
     """A notice, if the notebook's machine has what the node lacks."""
     if found := re.match(r"No module named '([\w.]+)'", failure.text):
-        reason = bundling.why_absent(found[1].partition(".")[0])
+        reason = shipping_out.why_absent(found[1].partition(".")[0])
         return reason and f"{node} has no module `{found[1]}`, which {reason}"
     found = re.search(r"No such file or directory: '(.+)'", failure.text)
     if found and os.path.exists(found[1]):

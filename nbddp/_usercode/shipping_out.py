@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 import contextlib
 import importlib.util
+import json
 import os
 import sys
 import warnings
@@ -42,7 +43,7 @@ class _Packed:
     imports: set[str]
 
 
-class Bundler:
+class Shipper:
     def __init__(self) -> None:
         self._packed: dict[str, _Packed] = {}
         self._libraries = {"", "__main__", "__mp_main__", "nbddp", "sitecustomize", "usercustomize"}
@@ -75,6 +76,15 @@ class Bundler:
             imports = {found for inner, (_, data) in files.items() if inner.endswith(".py") for found in _imports(data)}
             self._packed[name] = _Packed(listing, shipping.encode_files(files), imports)
         return self._packed[name]
+
+
+def folders() -> dict[str, bytes]:
+    """The items for the notebook's directory and its own part of `sys.path`, which a node uses if it has them too."""
+    own_path = [entry for entry in map(str, sys.path) if not _is_installed([entry])]
+    items = {shipping.SEARCH_PATH: json.dumps(own_path).encode()}
+    with contextlib.suppress(OSError):  # the directory has been deleted
+        items[shipping.FOLDER] = json.dumps(os.getcwd()).encode()
+    return items
 
 
 def why_absent(name: str) -> str:
