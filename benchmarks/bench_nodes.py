@@ -28,7 +28,7 @@ client = cluster.start_and_connect_sync()
 """
 #: Times the part of a cell in which its data is on the way to the nodes.
 TIME_TRANSFERS = """
-_store = __import__("nbddp._kernel.api", fromlist=["current"]).current.shared.store
+_store = __import__("nbddp._kernel.api", fromlist=["current"]).current.variables._side.store
 def _timed(*arguments, provide=_store.provide):
     global _transfer
     start = time.perf_counter()

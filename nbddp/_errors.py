@@ -33,3 +33,9 @@ class RankError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         return self._shown.split("\n")
+
+
+def take_report(error: RankError) -> str:
+    """The report in colour, to print ahead of time. IPython will then show only its headline."""
+    report, error._shown = error._shown, f"\x1b[31mRankError\x1b[0m: {error}"
+    return report

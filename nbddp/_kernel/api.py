@@ -1,4 +1,4 @@
-"""`launch` and `per_rank`, and the one session that they share with the magics."""
+"""`launch` and `per_rank`, and the one session that they share with the magics. It is made at first use."""
 
 from __future__ import annotations
 
@@ -49,9 +49,8 @@ def launch(
         raise NbddpError(f"launch() takes a function and then its arguments, not a {type(fn).__name__}.")
     options = CellOptions(backend=backend)
     options.nprocs = None if nprocs is None else checked_nprocs(nprocs)
-    options.devices = (
-        ",".join(map(str, devices)) if isinstance(devices, list | tuple) else None if devices is None else str(devices)
-    )
+    if devices is not None:
+        options.devices = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
     options.timeout = None if timeout is None else checked_timeout(timeout)
     return session().call(fn, args, dict(kwargs or {}), options)
 
@@ -60,4 +59,5 @@ def per_rank(name: str) -> list[Any]:
     """Every rank's value of a variable, as a list: `per_rank("loss")`."""
     if not isinstance(name, str):
         raise NbddpError('per_rank() takes a variable\'s name, in quotes: per_rank("loss").')
-    return session().per_rank(name)
+    with session().showing():
+        return session().variables.per_rank(name)

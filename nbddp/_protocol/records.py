@@ -70,6 +70,11 @@ class Record(msgspec.Struct, array_like=True, gc=False):
     #: The notebook cell that holds this function's or class's source.
     source: str = ""
 
+    @property
+    def storage(self) -> Key:
+        """Of a tensor: the key of its memory, which is the first reference after its shell's."""
+        return self.refs[self.shell[2]]
+
     def same(self, other: Record | None) -> bool:
         return other is not None and self.digest == other.digest and self.refs == other.refs
 

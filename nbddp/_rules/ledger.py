@@ -1,54 +1,116 @@
 """What every rank's variables are, as records. Pure bookkeeping: no I/O, and no object of the user's.
 
 Invariants:
-- A rank's value of a key is `own[key][rank]` if there is one, else `base[key]`, which is also the notebook's.
-- `stale[rank]` holds each key whose value that rank lacks. So a new rank is restored by marking everything stale.
+- A rank's value of a key is its own record if it has one, and otherwise the notebook's.
+- A rank *lacks* each key whose value its process does not have. So a new rank is restored by lacking everything.
+- Values that differed by rank in a pool of another size are *parked*. They are valid again at that size.
 - Every record that is held is counted, with its references and its blobs, so that garbage is found without a sweep.
+
+The state changes only through the methods below. The collections that they return are live, and are not to be changed.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Set
+from typing import TypeVar
 
 import msgspec
 
-from nbddp._protocol.records import ABSENT, Key, Kind, Record, Trait
+from nbddp._protocol.records import ABSENT, Blob, Key, Kind, Record, Trait
 
-Own = dict[Key, dict[int, Record]]
+Records = dict[Key, Record]
+_ByRank = dict[Key, dict[int, Record]]
+_Item = TypeVar("_Item")
 #: In place of a rank: the notebook's values, or all ranks' together.
 NOTEBOOK, EVERY = -1, -2
 
 
 class Ledger:
     def __init__(self) -> None:
-        self.base: dict[Key, Record] = {}
-        self.own: Own = {}
-        self.stale: dict[int, set[Key]] = {}
-        self.names: set[str] = set()
-        #: The values that differed by rank in pools of other sizes. They are valid again at that size.
-        self.shelved: dict[int, Own] = {}
-        #: Tensors and optimizers that DDP has kept equal.
-        self.replicas: set[Key] = set()
-        self.blobs: Counter[bytes] = Counter()
-        self.unused_blobs: set[bytes] = set()
+        self._notebook: Records = {}
+        self._own: _ByRank = {}
+        self._lacking: dict[int, set[Key]] = {}
+        self._names: set[str] = set()
+        self._parked: dict[int, _ByRank] = {}  # by the size of the pool
+        self._replicas: set[Key] = set()
         self._holders: Counter[Key] = Counter()
+        self._blob_holders: Counter[bytes] = Counter()
+        #: What has lost a holder, or never had one. Only these can have become garbage.
         self._suspects: set[Key] = set()
+        self._suspect_blobs: set[bytes] = set()
+
+    # Questions.
 
     @property
     def size(self) -> int:
-        return len(self.stale)
+        return len(self._lacking)
+
+    @property
+    def ranks(self) -> range:
+        return range(self.size)
+
+    @property
+    def names(self) -> Set[str]:
+        return self._names
+
+    @property
+    def notebook(self) -> Mapping[Key, Record]:
+        return self._notebook
+
+    @property
+    def per_rank(self) -> Set[Key]:
+        """The keys for which some rank of this pool has a value of its own."""
+        return self._own.keys()
+
+    @property
+    def blobs(self) -> Set[bytes]:
+        return self._blob_holders.keys()
+
+    @property
+    def was_resized(self) -> bool:
+        return bool(self._parked)
+
+    @property
+    def has_parked(self) -> bool:
+        return any(self._parked.values())
 
     def __contains__(self, key: object) -> bool:
-        return key in self.base or key in self.own
+        return key in self._notebook or key in self._own
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._notebook.keys() | self._own.keys())
 
     def record(self, key: Key, rank: int) -> Record | None:
-        own = self.own.get(key)
-        return (own and own.get(rank)) or self.base.get(key)
+        own = self._own.get(key)
+        return (own and own.get(rank)) or self._notebook.get(key)
+
+    def own_records(self, key: Key) -> Mapping[int, Record]:
+        return self._own.get(key, {})
 
     def variants(self, key: Key) -> list[Record]:
-        found = [self.base[key]] if key in self.base else []
-        return [*found, *self.own[key].values()] if key in self.own else found
+        """Every value that the key has in this pool, the notebook's first."""
+        found = [self._notebook[key]] if key in self._notebook else []
+        return [*found, *self._own[key].values()] if key in self._own else found
+
+    def records(self, key: Key, rank: int) -> list[Record]:
+        """One rank's value, if it has any, or `EVERY` rank's."""
+        if rank == EVERY:
+            return self.variants(key)
+        record = self.record(key, rank)
+        return [record] if record else []
+
+    def lacking(self, rank: int) -> Set[Key]:
+        return self._lacking[rank]
+
+    def is_sharded(self, key: Key) -> bool:
+        return any(record.kind is Kind.SHARD for record in self.variants(key))
+
+    def is_held(self, key: Key) -> bool:
+        return self._holders[key] > 0
+
+    def blobs_of(self, keys: Iterable[Key], rank: int) -> list[Blob]:
+        return [blob for key in keys for record in self.records(key, rank) for blob in record.blobs]
 
     def reach(
         self, roots: Iterable[Key], rank: int, names: bool = True, stop: Callable[[Record], object] | None = None
@@ -57,71 +119,100 @@ class Ledger:
         found: set[Key] = set()
         pending = list(roots)
         while pending:
-            if (key := pending.pop()) not in found:
-                for record in self.variants(key) if rank == EVERY else filter(None, [self.record(key, rank)]):
-                    if not (stop and stop(record)):
-                        found.add(key)
-                        pending += record.refs if names else (ref for ref in record.refs if type(ref) is int)
+            key = pending.pop()
+            if key in found:
+                continue
+            for record in self.records(key, rank):
+                if not (stop and stop(record)):
+                    found.add(key)
+                    pending += record.refs if names else _objects_in(record)
         return found
+
+    def names_reaching(self, keys: Collection[Key], rank: int = EVERY) -> list[str]:
+        return sorted(name for name in self._names if not self.reach([name], rank, names=False).isdisjoint(keys))
+
+    def parked_size(self, keys: Collection[Key]) -> int | None:
+        """The size of the pool in which some of these keys differed by rank, if that is not this one's."""
+        return next((size for size, parked in self._parked.items() if not parked.keys().isdisjoint(keys)), None)
+
+    def at_size(self, size: int) -> Ledger:
+        """The values as they were in the pool of a `parked_size`. It is only for questions."""
+        then = Ledger()
+        then._notebook, then._own = self._notebook, self._parked[size]
+        then._lacking = {rank: set() for rank in range(size)}
+        return then
+
+    def differs(self, name: str) -> bool:
+        """Whether a variable differs by rank, models and optimizers aside."""
+        below = self.reach([name], NOTEBOOK, names=False)
+        if below.isdisjoint(self._own) and not self.parked_size(below):
+            return False
+        # A metric is a module too, but has no parameters, and its difference matters.
+        is_model = any(self._notebook[key].traits & Trait.PARAMETER for key in below)
+        excepted = Trait.INCIDENTAL | (Trait.TRAINABLE if is_model else 0)
+        keys = self.reach([name], NOTEBOOK, names=False, stop=lambda record: record.traits & excepted)
+        value = self._notebook.get(name, ABSENT).refs[:1]
+        if any(self._notebook[key].traits & excepted for key in value):
+            keys.discard(name)
+        return any(record.kind is not Kind.ABSENT for key in keys for record in self._own_at_any_size(key))
+
+    # Values change. `writes` says when.
 
     def assign(self, key: Key, record: Record) -> None:
         """The notebook has changed this, so it is so on every rank."""
-        if old := self.base.get(key):
+        if old := self._notebook.get(key):
             self.level([key])
-            kept = old.traits & (Trait.GPU | Trait.SHARDED) if old.kind is record.kind else 0
-            record = msgspec.structs.replace(record, traits=record.traits | kept) if kept else record
-        self._put(self.base, key, record)
+            # The notebook sees a whole tensor on its own device, and cannot tell how the ranks keep it.
+            placement = old.traits & (Trait.GPU | Trait.SHARDED)
+            if placement and old.kind is record.kind:
+                record = msgspec.structs.replace(record, traits=record.traits | placement)
+        self._set_in_notebook(key, record)
         self.mark_stale([key])
 
     def level(self, keys: Iterable[Key]) -> None:
         """Give every rank the notebook's value of these keys."""
         for key in keys:
-            if key in self.base:
-                self._unshelve(key)
-                for rank in self._drop_own(key):
-                    self.stale[rank].add(key)
+            if key in self._notebook:
+                self._drop_parked(key)
+                self.mark_stale([key], self._drop_own(key))
 
-    def mark_stale(self, keys: Collection[Key], ranks: Iterable[int] | None = None) -> None:
-        for rank in self.stale if ranks is None else ranks:
-            self.stale[rank].update(keys)
-
-    def lose(self, rank: int) -> None:
-        if rank in self.stale:
-            self.stale[rank] = {*self.base, *self.own}
+    def set_own(self, key: Key, rank: int, record: Record) -> None:
+        self._set(key, self._notebook.get(key), {**self.own_records(key), rank: record})
+        self._lacking[rank].add(key)
 
     def merge(self, reports: Mapping[int, Mapping[Key, Record]], lead: int, left_out: Collection[int]) -> set[Key]:
-        """Take in what the ranks changed. Returns the keys whose value in the notebook is now another."""
-        groups: dict[int, tuple[Mapping[Key, Record], list[int]]] = {}  # ranks that said the same share one mapping
-        for rank, report in reports.items():
-            groups.setdefault(id(report), (report, []))[1].append(rank)
-        if len(groups) == 1 and len(reports) == self.size:
+        """Take in what the ranks changed. Returns the keys whose value in the notebook is now another.
+
+        The notebook, and the ranks that were left out, follow the lead. Ranks that said the same share one mapping.
+        """
+        distinct = {id(report): report for report in reports.values()}.values()
+        if len(distinct) == 1 and len(reports) == self.size:
             return self._merge_alike(reports[lead])
-        renewed = set()
-        for key in {key for report, _ in groups.values() for key in report}:
-            before = {rank: self.record(key, rank) for rank in self.stale}
-            after = {rank: reports.get(rank, {}).get(key) or before[rank] for rank in self.stale}
-            base = after[lead] if key in reports.get(lead, ()) else self.base.get(key)
-            if base is not None and key in reports.get(lead, ()):
-                renewed.add(key)
-                after.update(dict.fromkeys(left_out, base))
-                self._unshelve(key)
-            if isinstance(key, str) and base is not None:
+        led = reports.get(lead, {})
+        for key in {key for report in distinct for key in report}:
+            before = {rank: self.record(key, rank) for rank in self.ranks}
+            after = {rank: reports.get(rank, {}).get(key) or before[rank] for rank in self.ranks}
+            in_notebook = led.get(key) or self._notebook.get(key)
+            if key in led:
+                after.update(dict.fromkeys(left_out, in_notebook))
+                self._drop_parked(key)
+            if isinstance(key, str) and in_notebook is not None:  # a rank that never bound it must not get the lead's
                 after = {rank: record or ABSENT for rank, record in after.items()}
-            self._set(key, base, after)
-            for rank, stale in self.stale.items():
+            self._set(key, in_notebook, after)
+            for rank, lacking in self._lacking.items():
                 if key in reports.get(rank, ()):
-                    stale.discard(key)
+                    lacking.discard(key)
                 elif after[rank] is not before[rank] or before[rank] is None:
-                    stale.add(key)
-        return renewed
+                    lacking.add(key)
+        return set(led)
 
     def _merge_alike(self, report: Mapping[Key, Record]) -> set[Key]:
         for key, record in report.items():
-            self._put(self.base, key, record)
+            self._set_in_notebook(key, record)
             self._drop_own(key)
-            self._unshelve(key)
-        for stale in self.stale.values():
-            stale.difference_update(report)
+            self._drop_parked(key)
+        for rank in self.ranks:
+            self.delivered(report, rank)
         return set(report)
 
     def take_from(self, source: int, keys: Iterable[Key], everywhere: bool) -> set[Key]:
@@ -129,153 +220,178 @@ class Ledger:
         renewed = set()
         for key in keys:
             record = self.record(key, source)
-            if record is None or key not in self.own:
+            if record is None or key not in self._own:
                 continue
-            if not record.same(self.base.get(key)):
+            if not record.same(self._notebook.get(key)):
                 renewed.add(key)
-            before = {rank: self.record(key, rank) for rank in self.stale}
+            before = {rank: self.record(key, rank) for rank in self.ranks}
             self._set(key, record, {} if everywhere else before)
-            self.mark_stale([key], (r for r in before if not before[r] or (everywhere and not record.same(before[r]))))
+            changed = [rank for rank, old in before.items() if not old or (everywhere and not record.same(old))]
+            self.mark_stale([key], changed)
         return renewed
 
-    def set_own(self, key: Key, rank: int, record: Record) -> None:
-        self._set(key, self.base.get(key), {**self.own.get(key, {}), rank: record})
-        self.stale[rank].add(key)
+    def note_replicas(self, keys: Iterable[Key]) -> None:
+        """DDP keeps these tensors and optimizers equal on all ranks."""
+        self._replicas.update(key for key in keys if key in self)
 
-    def _set(self, key: Key, base: Record | None, by_rank: Mapping[int, Record | None]) -> None:
-        self._drop_own(key)
-        if base is not None:
-            self._put(self.base, key, base)
-        own = {rank: record for rank, record in by_rank.items() if record and not record.same(base)}
-        if own:
-            self.own[key] = own
-            self._note(key)
-            self.hold(own.values())
+    def place_on_gpu(self, key: Key) -> None:
+        """Ranks that have GPUs are to keep this tensor there. Its value is as it was."""
+        for record in self.variants(key):
+            record.traits |= Trait.GPU
 
     def forget(self, name: str) -> None:
-        self.names.discard(name)
+        self._names.discard(name)
         self._remove(name)
 
+    # Ranks come and go, and are sent things.
+
+    def mark_stale(self, keys: Collection[Key], ranks: Iterable[int] | None = None) -> None:
+        for rank in self._lacking if ranks is None else ranks:
+            self._lacking[rank].update(keys)
+
+    def delivered(self, keys: Iterable[Key], rank: int) -> None:
+        self._lacking[rank].difference_update(keys)
+
+    def lose(self, rank: int) -> None:
+        if rank in self._lacking:
+            self._lacking[rank] = set(self)
+
     def resize(self, size: int) -> None:
-        """Shelve what differs by rank. A replicated model is the notebook's, with its statistics and cached values."""
+        """New ranks take over. What differs by rank is parked if their number is another."""
         if self.size and size != self.size:
-            holders = (
-                key
-                for key, record in self.base.items()
-                if record.traits & Trait.TRAINABLE and record.kind is Kind.OBJECT
-            )
-            for key in [*holders] if self.own and self.replicas else ():
-                parts = self.reach([key], EVERY, names=False, stop=lambda record: record.traits & Trait.SIZED)
-                self.level(parts if not parts.isdisjoint(self.replicas) else ())
-            self.level(self.reach(self.replicas, EVERY, names=False) & self.own.keys())
-            only_on_first = {
-                key for key, own in self.own.items() if all(record.same(ABSENT) for record in own.values())
-            }
-            for key in only_on_first:
-                self._drop_own(key)
-            sized: Own = {key: {} for key, record in self.base.items() if record.traits & Trait.SIZED}
-            sized = {key: own for key, own in sized.items() if not self.torn([key])}
-            self.shelved[self.size], self.own = sized | self.own, {}
-            self.own = {key: own for key, own in self.shelved.pop(size, {}).items() if own}
-            self.own.update((key, dict.fromkeys(range(1, size), ABSENT)) for key in only_on_first - self.own.keys())
-        self.stale = {rank: {*self.base, *self.own} for rank in range(size)}
+            self._level_replicas()
+            self._park(size)
+        self._lacking = {rank: set(self) for rank in range(size)}
 
-    def torn(self, keys: Collection[Key]) -> int | None:
-        """The size of the pool in which some of these keys differed by rank, if that is not this one's."""
-        return next((size for size, own in self.shelved.items() if not own.keys().isdisjoint(keys)), None)
+    def _level_replicas(self) -> None:
+        """A replicated model is the notebook's at any size, with its statistics and its cached values."""
+        if not (self._own and self._replicas):
+            return
+        for key, record in list(self._notebook.items()):
+            if record.traits & Trait.TRAINABLE and record.kind is Kind.OBJECT:
+                parts = self.reach([key], EVERY, names=False, stop=lambda part: part.traits & Trait.SIZED)
+                if not parts.isdisjoint(self._replicas):
+                    self.level(parts)
+        self.level(self.reach(self._replicas, EVERY, names=False) & self._own.keys())
 
-    def differs(self, name: str) -> bool:
-        """Whether a variable differs by rank, models and optimizers aside."""
-        below = self.reach([name], NOTEBOOK, names=False)
-        if below.isdisjoint(self.own) and not self.torn(below):
-            return False
-        is_model = any(self.base[key].traits & Trait.PARAMETER for key in below)  # a metric is a module too
-        excepted = Trait.INCIDENTAL | (Trait.TRAINABLE if is_model else 0)
-        keys = self.reach([name], NOTEBOOK, names=False, stop=lambda record: record.traits & excepted)
-        if name in self.base and any(self.base[ref].traits & excepted for ref in self.base[name].refs[:1]):
-            keys.discard(name)
-        owns = (own.get(key, {}) for own in (self.own, *self.shelved.values()) for key in keys)
-        return any(record.kind is not Kind.ABSENT for own in owns for record in own.values())
+    def _park(self, new_size: int) -> None:
+        # What `if rank == 0:` bound is as good at any size.
+        only_on_first = {key for key, own in self._own.items() if all(map(ABSENT.same, own.values()))}
+        for key in only_on_first:
+            self._drop_own(key)
+        # What was made for one number of ranks, as a DistributedSampler is, is parked even if it is equal on all.
+        sized = (key for key, record in self._notebook.items() if record.traits & Trait.SIZED)
+        self._parked[self.size] = {key: {} for key in sized if not self.parked_size([key])} | self._own
+        self._own = {key: own for key, own in self._parked.pop(new_size, {}).items() if own}
+        for key in only_on_first - self._own.keys():
+            self._own[key] = dict.fromkeys(range(1, new_size), ABSENT)
 
-    def names_reaching(self, keys: Collection[Key], rank: int = EVERY) -> list[str]:
-        return sorted(name for name in self.names if not self.reach([name], rank, names=False).isdisjoint(keys))
+    # Garbage.
 
     def collect(self, keep: Container[Key]) -> list[Key]:
-        """Remove the objects that nothing leads to any more, looking only below those that have lost a holder."""
-        suspects, self._suspects = self._suspects, set()
+        """Remove the objects that nothing leads to any more, and return them.
+
+        This is trial deletion: among all that lies below the suspects, an object lives if it has more holders than
+        those account for, or if one that lives leads to it.
+        """
         below: dict[Key, list[Key]] = {}
-        pending = list(suspects)
+        pending = list(self._suspects)
         while pending:
-            if (key := pending.pop()) not in below:
-                below[key] = [ref for record in self._all_records(key) for ref in record.refs if type(ref) is int]
+            key = pending.pop()
+            if key not in below:
+                records = [*self.records(key, NOTEBOOK), *self._own_at_any_size(key)]
+                below[key] = [ref for record in records for ref in _objects_in(record)]
                 pending += below[key]
-        inside = Counter(ref for refs in below.values() for ref in refs)
-        self._suspects = {key for key in below if key in keep}
-        pending = [key for key in below if self._holders[key] > inside[key] or key in self._suspects]
-        while pending:
-            pending += below.pop(pending.pop(), ())
-        spared = set(self._suspects)
+        held_inside = Counter(ref for refs in below.values() for ref in refs)
+        kept = {key for key in below if key in keep}
+        living = [key for key in below if self._holders[key] > held_inside[key] or key in kept]
+        while living:
+            living += below.pop(living.pop(), ())
         for key in below:
             self._remove(key)
-        self._suspects = spared
+        self._suspects = kept  # they are garbage as soon as `keep` lets go
         return list(below)
 
-    def is_unheld(self, key: Key) -> bool:
-        return not self._holders[key]
+    def offer_blobs(self, digests: Iterable[bytes]) -> None:
+        """These have been stored. Unless a record comes to hold them, `collect_blobs` returns them."""
+        self._suspect_blobs.update(digests)
+
+    def collect_blobs(self) -> set[bytes]:
+        suspects, self._suspect_blobs = self._suspect_blobs, set()
+        return {digest for digest in suspects if digest not in self._blob_holders}
 
     def hold(self, records: Iterable[Record]) -> None:
+        """Keep what these records refer to from being collected."""
         for record in records:
-            self._holders.update(ref for ref in record.refs if type(ref) is int)
+            self._holders.update(_objects_in(record))
             for blob in record.blobs:
-                self.blobs[blob.digest] += 1
+                self._blob_holders[blob.digest] += 1
 
-    def release(self, records: Iterable[Record], replaced_by: Collection[Key] = ()) -> None:
+    def release(self, records: Iterable[Record], still_held: Container[Key] = ()) -> None:
         for record in records:
-            for ref in record.refs:
-                if type(ref) is int:
-                    _count_down(self._holders, ref)
-                    if ref not in replaced_by:
-                        self._suspects.add(ref)
-            self.unused_blobs.update(blob.digest for blob in record.blobs if _count_down(self.blobs, blob.digest))
+            for ref in _objects_in(record):
+                _count_down(self._holders, ref)
+                if ref not in still_held:
+                    self._suspects.add(ref)
+            for blob in record.blobs:
+                _count_down(self._blob_holders, blob.digest)
+                self._suspect_blobs.add(blob.digest)
 
-    def _all_records(self, key: Key) -> Iterator[Record]:
-        yield from self.variants(key)
-        for own in self.shelved.values():
-            yield from own.get(key, {}).values()
+    # Every record enters and leaves through these, which keep the counts.
 
-    def _put(self, into: dict[Key, Record], key: Key, record: Record) -> None:
-        self._note(key)
+    def _set(self, key: Key, in_notebook: Record | None, by_rank: Mapping[int, Record | None]) -> None:
+        self._drop_own(key)
+        if in_notebook is not None:
+            self._set_in_notebook(key, in_notebook)
+        own = {rank: record for rank, record in by_rank.items() if record and not record.same(in_notebook)}
+        if own:
+            self._own[key] = own
+            self._introduce(key)
+            self.hold(own.values())
+
+    def _set_in_notebook(self, key: Key, record: Record) -> None:
+        self._introduce(key)
         self.hold([record])
-        if old := into.get(key):
-            self.release([old], set(record.refs))
-        into[key] = record
+        if old := self._notebook.get(key):
+            self.release([old], still_held=set(record.refs))
+        self._notebook[key] = record
 
-    def _note(self, key: Key) -> None:
+    def _introduce(self, key: Key) -> None:
         if isinstance(key, str):
-            self.names.add(key)
-        elif key not in self.base:
+            self._names.add(key)
+        elif key not in self._notebook:
             self._suspects.add(key)
 
-    def _drop_own(self, key: Key) -> Iterable[int]:
-        own = self.own.pop(key, {})
+    def _own_at_any_size(self, key: Key) -> Iterator[Record]:
+        for by_rank in (self._own, *self._parked.values()):
+            yield from by_rank.get(key, {}).values()
+
+    def _drop_own(self, key: Key) -> Collection[int]:
+        """Returns the ranks that had a value of their own."""
+        own = self._own.pop(key, {})
         self.release(own.values())
         return own
 
-    def _unshelve(self, key: Key) -> None:
-        for own in self.shelved.values():
-            self.release(own.pop(key, {}).values())
+    def _drop_parked(self, key: Key) -> None:
+        for parked in self._parked.values():
+            self.release(parked.pop(key, {}).values())
 
     def _remove(self, key: Key) -> None:
-        self.release(filter(None, [self.base.pop(key, None)]))
+        if record := self._notebook.pop(key, None):
+            self.release([record])
         self._drop_own(key)
-        self._unshelve(key)
-        self.replicas.discard(key)
-        for stale in self.stale.values():
-            stale.discard(key)
+        self._drop_parked(key)
+        self._replicas.discard(key)
+        for lacking in self._lacking.values():
+            lacking.discard(key)
 
 
-def _count_down(counter: Counter[Key] | Counter[bytes], item: Key | bytes) -> bool:
-    """True if that was the last."""
-    counts: dict[Key | bytes, int] = counter  # type: ignore[assignment]
-    counts[item] -= 1
-    return counts[item] <= 0 and counts.pop(item) <= 0
+def _objects_in(record: Record) -> list[Key]:
+    """Its references, less the global names that code reads. A name is a root, and is never garbage."""
+    return [ref for ref in record.refs if type(ref) is int]
+
+
+def _count_down(counter: Counter[_Item], item: _Item) -> None:
+    counter[item] -= 1
+    if counter[item] <= 0:
+        del counter[item]

@@ -1,1 +1,1 @@
-"""Errors and notices in words: each names the cause and the cure. Nothing here changes any state."""
+"""The words for what went wrong, or is about to: where, why, and what to do. Runs in the kernel."""

@@ -3,24 +3,18 @@
 from __future__ import annotations
 
 import linecache
-import os
 import re
-import signal
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Sequence
 
 from nbddp._errors import RankError
 from nbddp._kernel.advice import known_errors
 from nbddp._kernel.pool.wording import how_it_ended, name_ranks, signal_name
-from nbddp._kernel.run.deadlocks import Deadlock, Mismatch, missing
+from nbddp._kernel.run.deadlocks import Deadlock, Mismatch
+from nbddp._kernel.run.places import cell_of
+from nbddp._kernel.run.run import Result
+from nbddp._kernel.run.state_machine import Machine
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
-
-if TYPE_CHECKING:
-    from nbddp._kernel.run.state_machine import Machine
-
-#: The number of the notebook cell that each source file stands for.
-cell_numbers: list[Mapping[str, int]] = [{}]
 
 _RED, _GREEN, _CYAN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[36m", "\x1b[0m"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -35,19 +29,38 @@ _ABANDONED = {
 }
 
 
-def _cell_of(file: str) -> int | None:
-    return next((numbers[file] for numbers in cell_numbers if file in numbers), None)
+def error_of(result: Result, timeout: float | None, binders: Callable[[str], list[int]]) -> BaseException | None:
+    """What a run raises, if anything. `binders` gives the ranks on which a name is bound."""
+    machine = result.machine
+    if machine.reason == "failure":
+        _explain_missing_names(machine, binders)
+        return of_failure(machine)
+    if result.mismatch and machine.reason in (None, "deadlock"):
+        return of_mismatch(result.mismatch)
+    if machine.deadlock:
+        return of_deadlock(machine.deadlock, machine)
+    if machine.reason == "timeout":
+        return of_timeout(machine, timeout or 0)
+    if machine.reason == "stop":
+        return stopped(where_they_were(machine))
+    if machine.reason == "quit":
+        return stopped([], "the debugger was quit, which ended the cell on every rank")
+    return None
 
 
-def place_of(stack: Sequence[m.Frame]) -> str:
-    if not stack:
-        return ""
-    frame, cell = stack[-1], _cell_of(stack[-1].file)
-    return f"{os.path.basename(frame.file) if cell is None else f'In[{cell}]'}:{frame.line}  {frame.code}"
+def _explain_missing_names(machine: Machine, binders: Callable[[str], list[int]]) -> None:
+    for rank, fault in machine.faults:
+        if isinstance(fault, m.Failure) and (match := re.match(r"name '(\w+)' is not defined", fault.text)):
+            having = binders(match[1])
+            if having and rank not in having:
+                fault.hint = (
+                    f"`{match[1]}` was bound only on {name_ranks(having)}. Bind it on every rank, or make it in a "
+                    "`%%ddp --on 0` cell, whose values reach the other ranks."
+                )
 
 
 def _heading(frame: m.Frame) -> str:
-    cell = _cell_of(frame.file)
+    cell = cell_of(frame.file)
     where = f"File {_GREEN}{frame.file}:{frame.line}" if cell is None else f"Cell {_GREEN}In[{cell}], line {frame.line}"
     return where + _PLAIN + ("" if frame.function == "<module>" else f", in {_CYAN}{frame.function}{_PLAIN}")
 
@@ -91,6 +104,7 @@ def _traceback(failure: m.Failure) -> list[str]:
 
 
 def _likeness(fault: m.Failure | m.Exited) -> object:
+    """Equal for faults that are one fault on several ranks, whatever numbers their messages hold."""
     if isinstance(fault, m.Exited):
         return fault.code
     return fault.type_name, fault.frames[-1:], re.sub(r"\d+", "", fault.text)
@@ -115,15 +129,14 @@ def of_failure(machine: Machine) -> RankError:
         last = machine.statuses.get(ranks[0])
         stack = stack_in(root.stack) or (last.stack if last else [])
         body = [f"{_RED}{kind}{_PLAIN} on {who}", *_frames(stack), f"{_RED}{summary}{_PLAIN}."]
-        cure = known_errors.for_error("Bus error" if root.code == -signal.SIGBUS else root.last_output)
-        cure = "Use less host memory: fewer ranks or loader workers, or nbddp.share." if root.out_of_memory else cure
+        remedy = known_errors.for_exit(root)
     else:
         kind, summary = root.type_name, f"{root.type_name} on {who}: {root.text}"
         body = [f"{_RED}{kind}{_PLAIN} on {who}".ljust(50) + " Traceback (most recent call last)", *_traceback(root)]
-        cure = known_errors.for_error(root.text, root.hint)
-    notes = [cure] if cure else []
+        remedy = known_errors.for_error(root.text, root.hint)
+    notes = [remedy] if remedy else []
     texts = {fault.text: rank for rank, fault in first[::-1] if isinstance(fault, m.Failure)}
-    if len(texts) > 1 and not cure and all(len(text) < 80 for text in texts):
+    if len(texts) > 1 and not remedy and all(len(text) < 80 for text in texts):
         notes += [f"On rank {rank}: {text}" for text, rank in sorted(texts.items(), key=lambda item: item[1])[1:4]]
     for alike in others:
         fault = alike[0][1]
@@ -169,17 +182,17 @@ def of_deadlock(deadlock: Deadlock, machine: Machine) -> RankError:
     for (what, *where), ranks in groups.items():
         body += [f"{name_ranks(ranks)} wait{'s' * (len(ranks) == 1)} in {what}", *where]
     awaited_ranks = {other for _, _, others in deadlock.waits for other in others}.difference(blocked)
-    for ranks_, fate in (
-        (awaited_ranks - set(machine.left_out), "finished the cell"),
-        (awaited_ranks & set(machine.left_out), "did not run the cell"),
-    ):
-        body += [f"{name_ranks(ranks_)} {fate}"] if ranks_ else []
-    cure = known_errors.for_deadlock(deadlock.cause, [wait for _, wait, _ in deadlock.waits])
-    for rank, failure in sorted(machine.handling.items())[:1]:
-        body += ["", f"rank {rank} got there while handling this:", *_traceback(failure)]
-        cure = "That exception is the likely cause. Leave collectives out of `except` and `finally`."
+    if finished := awaited_ranks.difference(machine.left_out):
+        body.append(f"{name_ranks(finished)} finished the cell")
+    if left_out := awaited_ranks.intersection(machine.left_out):
+        body.append(f"{name_ranks(left_out)} did not run the cell")
+    remedy = known_errors.for_deadlock(deadlock.cause, [wait for _, wait, _ in deadlock.waits])
+    if machine.handling:
+        rank = min(machine.handling)
+        body += ["", f"rank {rank} got there while handling this:", *_traceback(machine.handling[rank])]
+        remedy = "That exception is the likely cause. Leave collectives out of `except` and `finally`."
     summary = f"Deadlock: {headline}; {name_ranks(blocked)} waited in {deadlock.waits[0][1].operation}"
-    return _error("Deadlock", blocked, summary, [*body, "", cure, *_replaced(machine)])
+    return _error("Deadlock", blocked, summary, [*body, "", remedy, *_replaced(machine)])
 
 
 def of_mismatch(mismatch: Mismatch) -> RankError:
@@ -201,8 +214,8 @@ def where_they_were(machine: Machine) -> list[str]:
         finished = rank in machine.reports and rank not in machine.unwound
         gpu_work = machine.statuses[rank].gpu_work if rank in machine.statuses else ""
         unplaced = f"stopped while it waited for {gpu_work}" if gpu_work else "stopped outside the cell's code"
-        state = "stopped at" if stack else "had finished" if finished else unplaced
-        groups.setdefault((state, *_brief(stack)), []).append(rank)
+        state = "had finished" if finished else unplaced
+        groups.setdefault(("stopped at" if stack else state, *_brief(stack)), []).append(rank)
     lines = [line for (state, *where), ranks in groups.items() for line in (f"{name_ranks(ranks)} {state}", *where)]
     errors = [
         f"rank {r} failed with {f.type_name}: {f.text[:200]}" for r, f in machine.faults if isinstance(f, m.Failure)
@@ -222,19 +235,3 @@ def stopped(lines: Sequence[str], headline: str = "the cell was stopped") -> Key
     error = KeyboardInterrupt(_COLOUR.sub("", "\n".join([headline, *lines])))
     error._render_traceback_ = lambda: [f"{_RED}KeyboardInterrupt{_PLAIN}: {headline}.", *lines]  # type: ignore[attr-defined]
     return error
-
-
-def who_waits(ranks: Iterable[int], statuses: Mapping[int, m.Status]) -> str:
-    groups: dict[tuple[str, tuple[int, ...]], list[int]] = {}
-    for rank in ranks:
-        if wait := statuses[rank].wait:
-            busy = tuple(
-                other for other in missing(rank, wait, statuses) if other not in statuses or not statuses[other].wait
-            )
-            groups.setdefault((wait.operation, busy), []).append(rank)
-    parts = []
-    for (operation, busy), group in groups.items():
-        place = place_of(statuses[busy[0]].stack) if busy and busy[0] in statuses else ""
-        whom = f" for {name_ranks(busy)}" + (f" (at {place})" if place else "") if busy else ""
-        parts.append(f"{name_ranks(group)} wait{'s' * (len(group) == 1)} in {operation}{whom}")
-    return "; ".join(parts)

@@ -1,15 +1,16 @@
-"""The well-known errors of distributed training, each with its cure in a sentence."""
+"""The well-known errors of distributed training, each with its remedy in a sentence."""
 
 from __future__ import annotations
 
 import re
+import signal
 
-from nbddp._protocol.messages import Wait
+from nbddp._protocol.messages import Exited, Wait
 
 SAME_COLLECTIVES = (
     "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
 )
-_CURES = {
+_REMEDIES = {
     r"device-side assert": (
         "A GPU kernel was given a bad value, most often a label or an index that is out of range. CUDA reports that "
         "late, so the line above may be a later one: %env CUDA_LAUNCH_BLOCKING=1, or --devices cpu, finds the real one."
@@ -45,10 +46,16 @@ _CURES = {
 
 
 def for_error(text: str, hint: str = "") -> str:
-    cure = next((cure for pattern, cure in _CURES.items() if re.search(pattern, text)), "")
-    if "{names}" in cure:
-        return cure.replace("{names}", f": {hint}" if hint else "")
-    return f"{hint} {cure}".strip()
+    remedy = next((remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)), "")
+    if "{names}" in remedy:
+        return remedy.replace("{names}", f": {hint}" if hint else "")
+    return f"{hint} {remedy}".strip()
+
+
+def for_exit(exited: Exited) -> str:
+    if exited.out_of_memory:
+        return "Use less host memory: fewer ranks or loader workers, or nbddp.share."
+    return for_error("Bus error" if exited.code == -signal.SIGBUS else exited.last_output)
 
 
 def for_deadlock(cause: str, waits: list[Wait]) -> str:

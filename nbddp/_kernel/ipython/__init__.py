@@ -1,1 +1,1 @@
-"""All that knows of IPython: the magics, the source of a cell, and the watch over plain cells."""
+"""The magics, and the hooks on plain cells. Runs in the kernel. Unloading the extension undoes all of it."""

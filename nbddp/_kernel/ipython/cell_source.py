@@ -10,14 +10,18 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+from nbddp._compat import kernel_shell
 from nbddp._errors import NbddpError
-from nbddp._kernel.advice import failures
+from nbddp._kernel.run import places
 from nbddp._objects import names
 
 _FIRST_LINE = "# %%ddp\n"
 _CELL_MAGIC = re.compile(r"\A((?:\s*(?:#.*)?\n)*)%%(\w+).*")
+_OF_RANK = {"rank", "local_rank", "world_size", "get_rank", "shard"}
+#: `x.to(rank)` and `DDP(model, device_ids=[rank])` have the same value on any rank.
+_ONLY_PLACEMENT = {"to", "device_ids"}
 _numbers: dict[str, int] = {}
-failures.cell_numbers.insert(0, _numbers)
+places.cell_numbers.insert(0, _numbers)
 
 
 class SyntaxError(NbddpError):
@@ -44,7 +48,7 @@ def read(shell: Any, cell: str) -> Source:
     text = (_FIRST_LINE + body).removesuffix("\n") + "\n"
     if shell.input_transformers_post or not _is_python(text):  # IPython's tokenizer takes a millisecond
         text = shell.transform_cell(text)
-    known = getattr(shell.compile, "_filename_map", {})
+    known = kernel_shell.cell_numbers(shell) or {}
     number = next(reversed(known.values()), shell.execution_count)
     file = shell.compile.cache(text, number)
     _numbers[file] = number
@@ -53,21 +57,25 @@ def read(shell: Any, cell: str) -> Source:
         compile(tree, file, "exec", shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except (builtins.SyntaxError, ValueError) as error:
         raise SyntaxError(_describe(error, text)) from None
-    for magic in magics_in(tree) if "_magic(" in text else ():
+    magics = magics_in(tree) if "_magic(" in text else []
+    for magic in magics:
         if magic != "time":
             raise NbddpError(f"%{magic} cannot run on the ranks: only %time and !commands can. Put it in a plain cell.")
-    shows = bool(tree.body) and isinstance(tree.body[-1], ast.Expr)
-    rest = (
-        text.encode().splitlines()[(tree.body[-1].end_lineno or 1) - 1][tree.body[-1].end_col_offset :]
-        if shows
-        else b""
-    )
-    return Source(text, file, tree, names.of_cell(tree), shows and not rest.lstrip().startswith(b";"), bool(inner))
+    return Source(text, file, tree, names.of_cell(tree), _has_result(tree, text), timed=bool(inner))
+
+
+def _has_result(tree: ast.Module, text: str) -> bool:
+    """Whether it ends in an expression with no semicolon after it."""
+    if not tree.body or not isinstance(tree.body[-1], ast.Expr):
+        return False
+    last = tree.body[-1]
+    line = text.encode().splitlines()[(last.end_lineno or 1) - 1]  # the offsets count bytes
+    return not line[last.end_col_offset :].lstrip().startswith(b";")
 
 
 def note_number(shell: Any, result: Any) -> None:
     """IPython 7 does not record which cell a file name stands for."""
-    if not hasattr(shell.compile, "_filename_map") and getattr(result, "execution_count", None):
+    if kernel_shell.cell_numbers(shell) is None and getattr(result, "execution_count", None):
         text, number = result.info.raw_cell, result.execution_count
         _numbers[shell.compile.get_code_name(text, text, number)] = number
 
@@ -84,18 +92,12 @@ def _is_python(text: str) -> bool:
 def depending_on_rank(tree: ast.Module) -> set[str]:
     """The names that a cell works out from its rank or the number of ranks. On one rank, nothing else shows that."""
     found: set[str] = set()
-    for statement in (node for node in tree.body if isinstance(node, ast.Assign)):
-        words = set(re.findall(r"\w+", ast.unparse(statement.value)))
-        if words & {"rank", "local_rank", "world_size", "get_rank", "shard", *found} and not words & {
-            "to",
-            "device_ids",
-        }:
-            found.update(
-                n.id
-                for target in statement.targets
-                for n in ast.walk(target)
-                if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-            )
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign):
+            words = set(re.findall(r"\w+", ast.unparse(statement.value)))
+            if not words.isdisjoint(_OF_RANK | found) and words.isdisjoint(_ONLY_PLACEMENT):
+                nodes = (node for target in statement.targets for node in ast.walk(target))
+                found.update(n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
     return found
 
 

@@ -85,7 +85,7 @@ def _cluster(given: argparse.Namespace, wanted: PoolOptions, session: Session) -
         return Actors(given.nodes, wanted)
     from nbddp._kernel.pool.clusters.ipyparallel_engines import Engines
 
-    variables = session.shared.namespace.variables
+    variables = session.namespace.variables
     name, *attributes = given.ipyparallel.split(".")
     if name not in variables:
         raise NbddpError(f"--ipyparallel takes the name of a variable that holds a Client, and there is no `{name}`.")

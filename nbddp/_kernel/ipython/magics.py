@@ -1,7 +1,12 @@
-"""`%%ddp` and `%ddp`, and the hooks by which nbddp follows the notebook's plain cells."""
+"""`%%ddp` and `%ddp`, and the hooks by which nbddp follows the notebook's plain cells.
+
+They only read options and call the session. What they raise shows none of nbddp's frames.
+"""
 
 from __future__ import annotations
 
+import ast
+import codeop
 import contextlib
 import importlib
 import re
@@ -12,14 +17,16 @@ from typing import Any
 from IPython.core import magic
 from IPython.core.magic import Magics, magics_class
 
-from nbddp._errors import NbddpError, RankError
+from nbddp._compat import kernel_shell
+from nbddp._errors import NbddpError, RankError, take_report
 from nbddp._kernel import api
-from nbddp._kernel.advice import failures, provided_names
+from nbddp._kernel.advice import after_plain_cells
 from nbddp._kernel.ipython import cell_source, cluster_options, plain_cells
-from nbddp._kernel.run.run import Outcome
+from nbddp._kernel.run import places
 from nbddp._kernel.session import Session
 from nbddp._kernel.settings import Settings
 from nbddp._kernel.views import status
+from nbddp._kernel.views.output import OutputView
 from nbddp._objects.stand_ins import Remote
 from nbddp._objects.table import UNBOUND, Namespace
 from nbddp._options import Parser, PoolOptions, cell_parser, hoist_magic, parse_cell_line, split_line
@@ -29,6 +36,7 @@ from nbddp._training import metrics
 _decorators: Any = magic  # their annotations do not admit methods
 #: So that `%reload_ext` loses none of the ranks' own values.
 _unloaded: dict[Any, DDPMagics] = {}
+_ONLY_FOR_PARSING = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | codeop.PyCF_DONT_IMPLY_DEDENT  # type: ignore[attr-defined]
 _COMMANDS = ("status", "start", "stop", "restart", "pull", "log", "debug", "doctor")
 
 
@@ -55,29 +63,27 @@ class DDPMagics(Magics, Settings):
         session = self.session
         options = parse_cell_line(self._expand(line))
         code = cell_source.read(session.shell, cell)
-        session.outbound.modules.note_assignments(code.tree)
+        session.variables.modules.note_assignments(code.tree)
         order = m.Run(0, "cell", code.text, code.file, roots=["@result"] if code.has_result else [], timed=code.timed)
-        order.future_flags = session.shell.compile.flags & ~0x2200  # less the flags that are only for parsing
+        order.future_flags = session.shell.compile.flags & ~_ONLY_FOR_PARSING
         with session.working():
             try:
                 if options.compare:
-                    importlib.import_module("nbddp._kernel.run.compare").compare(session, order, code.names, options)
+                    importlib.import_module("nbddp._kernel.compare").compare(session, order, code.names, options)
                 else:
-                    self._show_result(session.run(order, code.names, options))
-                    session.shared.made_alone -= code.names.binds
-                    session.shared.made_alone |= (
-                        cell_source.depending_on_rank(code.tree) if session.shared.ledger.size == 1 else set()
-                    )
+                    self._show_result(session.run(order, code.names, options).output)
+                    alone = len(session.pool.ranks) == 1
+                    from_rank = cell_source.depending_on_rank(code.tree) if alone else set()
+                    session.variables.note_bound(code.names.binds, from_rank)
             except RankError as error:
                 if (options.pdb or self.pdb) and session.post_mortems:
-                    print(error._shown, file=sys.stderr, flush=True)
-                    error._shown = f"\x1b[31mRankError\x1b[0m: {error}"
+                    print(take_report(error), file=sys.stderr, flush=True)
                     session.debug(None)
                 raise error.with_traceback(None) from None
             except (NbddpError, KeyboardInterrupt) as error:  # IPython keeps the frames, and so the cell's inputs
                 raise error.with_traceback(None) from None
             finally:
-                session.unbind("@result")
+                session.variables.unbind("@result")
 
     ddp_cell.__doc__ = (
         re.sub(r"(?m)^ {8}", "", ddp_cell.__doc__ or "")
@@ -96,15 +102,15 @@ class DDPMagics(Magics, Settings):
         if "{" not in line and "$" not in line:
             return line
         with self.session.working():
-            self.session.shared.pull(re.findall(r"\w+", " ".join(re.findall(r"\{.*?\}|\$\w+", line))))
+            self.session.variables.pull(re.findall(r"\w+", " ".join(re.findall(r"\{.*?\}|\$\w+", line))))
         return str(self.session.shell.var_expand(line, depth=0))
 
-    def _show_result(self, outcome: Outcome) -> None:
-        shell, results = self.session.shell, outcome.output.distinct_results()
-        value = self.session.shared.namespace.get("@result")
+    def _show_result(self, output: OutputView) -> None:
+        shell, results = self.session.shell, output.distinct_results()
+        value = self.session.namespace.get("@result")
         for label, display in results:
             if label or value is UNBOUND or isinstance(value, Remote):
-                outcome.output.labelled(display, label)
+                output.labelled(display, label)
                 continue
             hook = shell.displayhook  # as the cell's own `Out[n]`, with `_` bound to it
             hook.check_for_underscore()
@@ -139,7 +145,7 @@ class DDPMagics(Magics, Settings):
     def _status(self, parser: Parser, words: list[str]) -> None:
         parser.read(words)
         with self.session.working():
-            print(status.describe(self.session))
+            print(status.describe(self.session.pool, self.session.variables))
 
     def _start(self, parser: Parser, words: list[str], afresh: bool = False) -> None:
         parser.add_pool_options()
@@ -147,7 +153,7 @@ class DDPMagics(Magics, Settings):
         given = parser.read(words)
         launcher = cluster_options.launcher_from(given, self.session)
         self.session.start(PoolOptions(given.nprocs, given.devices, given.backend), launcher, afresh)
-        print(status.headline(self.session))
+        print(status.headline(self.session.pool))
 
     def _restart(self, parser: Parser, words: list[str]) -> None:
         self._start(parser, words, afresh=True)
@@ -155,11 +161,13 @@ class DDPMagics(Magics, Settings):
     def _stop(self, parser: Parser, words: list[str]) -> None:
         parser.read(words)
         self.session.stop()
-        print(status.headline(self.session))
+        print(status.headline(self.session.pool))
 
     def _pull(self, parser: Parser, words: list[str]) -> None:
         parser.add_argument("names", nargs="*")
-        self.session.pull([name for word in parser.read(words).names for name in word.split(",") if name])
+        names = [name for word in parser.read(words).names for name in word.split(",") if name]
+        with self.session.showing():
+            self.session.variables.pull_by_name(names)
 
     def _log(self, parser: Parser, words: list[str]) -> None:
         parser.add_argument("rank", type=int)
@@ -177,16 +185,13 @@ class DDPMagics(Magics, Settings):
         metrics.fresh = True
         session = self.session
         cell_source.note_number(session.shell, result)
-        error = getattr(result, "error_in_exec", None)
-        provided_names.explain_absence(error)
-        provided_names.explain_placement(
-            None if isinstance(error, RankError) else error, session.shared.only_on_ranks_gpus
-        )
+        if explanation := after_plain_cells.explanation(getattr(result, "error_in_exec", None), session.variables):
+            print(f"nbddp: {explanation}", file=sys.stderr, flush=True)
         if not session.turn.acquire(blocking=False):  # a thread's `launch` must not hold up every plain cell
             return
         try:
-            session.outbound.modules.resolve()
-            if session.shared.ledger.names:
+            session.variables.modules.resolve()
+            if session.variables.any_shared:
                 with session.working():  # entering it frees what the cell has deleted or rebound
                     pass
             if session.pool.layout is None and session.nodes.healthy:
@@ -200,17 +205,17 @@ def load(shell: Any) -> None:
     magics = _unloaded.pop(shell, None) or DDPMagics(shell)
     shell.register_magics(magics)
     api.current = session = magics.session
-    failures.cell_numbers.append(getattr(shell.compile, "_filename_map", {}))
-    plain_debugger = shell.debugger
+    known = kernel_shell.cell_numbers(shell)
+    if known is not None:
+        places.cell_numbers.append(known)
 
-    def debugger(force: bool = False) -> Any:
+    def debugger(plain: Callable[[bool], Any], force: bool) -> Any:
         """`%debug` and `%pdb` go to the rank that failed, not into nbddp."""
         if getattr(sys, "last_value", None) is not session.last_error or session.last_error is None:
-            return plain_debugger(force)
+            return plain(force)
         return session.debug(None) if force or shell.call_pdb else None
 
-    shell.debugger = debugger
-    magics.undo.callback(delattr, shell, "debugger")
+    magics.undo.callback(kernel_shell.redirect_debugger(shell, debugger))
     for hooks, hook in (
         (shell.input_transformers_cleanup, hoist_magic),
         (shell.ast_transformers, plain_cells.Watch(session)),

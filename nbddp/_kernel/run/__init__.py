@@ -1,1 +1,1 @@
-"""One run on the ranks, from its start to its result."""
+"""One run of code on the ranks: its state, its events and its result. Runs in the kernel, and knows no view."""

@@ -1,16 +1,18 @@
-"""What is known about a running cell, for views to draw. The cell's loop writes it; views only read it."""
+"""What is known of a run, for views to draw. Runs in the kernel. The run writes it; views read it."""
 
 from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from nbddp._protocol.messages import State, Status
 
 Outcome = Literal["running", "done", "failed", "stopped"]
+RowState = State | Literal["stopped"]
+_RECENT_LINES = 12
 
 
 @dataclass
@@ -18,7 +20,7 @@ class Row:
     rank: int
     node: str
     device: str
-    state: State | Literal["stopped"] = "starting"
+    state: RowState = "starting"
     #: The rank's latest report on itself, a few times a second. None in a cell's first moments.
     status: Status | None = None
     #: Where it is in the user's code, such as "In[3]:7  loss.backward()".
@@ -28,7 +30,7 @@ class Row:
     #: When it ended, by `time.monotonic()`.
     ended: float | None = None
     #: Its latest lines of output.
-    recent: deque[str] = field(default_factory=lambda: deque(maxlen=12))
+    recent: deque[str] = field(default_factory=lambda: deque(maxlen=_RECENT_LINES))
 
 
 @dataclass
@@ -44,6 +46,16 @@ class Board:
     remark: str = ""
     #: A transfer under way: what is moving, the bytes done and the bytes in all.
     transfer: tuple[str, int, int] | None = None
+
+    def note_output(self, parts: Iterable[tuple[int, str, str]]) -> None:
+        for rank, kind, text in parts:
+            row = self.rows[rank]
+            if kind == "bar":
+                row.bar = text.rpartition("▸")[2].strip()
+                continue
+            row.recent.extend(line[:300] for line in text[-4000:].splitlines()[-_RECENT_LINES:])
+            if kind == "bar_done":
+                row.bar = text.splitlines()[-1]
 
     def elapsed(self, row: Row | None = None) -> float:
         return ((row and row.ended) or self.ended or time.monotonic()) - self.started

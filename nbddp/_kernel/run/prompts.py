@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import getpass
 from collections import Counter
-from collections.abc import Callable
 
 from nbddp._kernel.pool.pool import Pool
+from nbddp._kernel.run import events
 from nbddp._kernel.run.state_machine import Machine
 from nbddp._protocol import messages as m
 
@@ -18,18 +18,20 @@ _PATIENCE = 5.0
 
 
 class Prompts:
-    def __init__(self, pool: Pool, machine: Machine, can_ask: bool, show: Callable[[int, str], None]) -> None:
-        self._pool, self._machine, self._can_ask, self._show = pool, machine, can_ask, show
+    def __init__(self, pool: Pool, machine: Machine, can_ask: bool, emit: events.Listener) -> None:
+        self._pool, self._machine, self._can_ask, self._emit = pool, machine, can_ask, emit
         self._lead = min(machine.ranks)
+        #: By a breakpoint's place, the rank that stops there; by rank, where and since when it waits to know.
         self._owners: dict[str, int] = {}
         self._waiting: dict[int, tuple[str, float]] = {}
         self._questions: list[tuple[int, m.Ask]] = []
+        #: How often each rank has asked with each prompt, and the answers that the prompt has had.
         self._asked: Counter[tuple[int, str]] = Counter()
         self._answers: dict[str, list[m.Answer]] = {}
 
     def hear(self, rank: int, message: m.Message, now: float) -> None:
         if isinstance(message, m.Ask) and message.kind == "text":
-            self._show(rank, message.text)
+            self._emit(events.DebuggerSaid(rank, message.text))
         elif isinstance(message, m.Ask):
             self._questions.append((rank, message))
         elif isinstance(message, m.AtBreakpoint) and not self._can_ask:
@@ -37,7 +39,7 @@ class Prompts:
             self._pool.tell(self._machine.ranks, m.Passable(message.cell, "", None))
             self._pool.tell([rank], m.Answer(None))
         elif isinstance(message, m.AtBreakpoint):
-            self._waiting[rank] = (message.place, now - _PATIENCE if message.chosen or rank == self._lead else now)
+            self._waiting[rank] = (message.place, now)
             if message.chosen or rank == self._lead:
                 self._owners[message.place] = rank
 
@@ -49,7 +51,8 @@ class Prompts:
             if place not in self._owners and not lead_is_out and now - since < _PATIENCE:
                 continue
             del self._waiting[rank]
-            if opens := self._owners.setdefault(place, rank) == rank:
+            opens = self._owners.setdefault(place, rank) == rank
+            if opens:
                 self._pool.tell(set(machine.ranks) - {self._lead}, m.Passable(machine.cell, place, rank))
             self._pool.tell([rank], m.Answer("" if opens else None))
 
@@ -68,7 +71,7 @@ class Prompts:
 
     def ask(self, rank: int, ask: m.Ask) -> None:
         """Blocks on the input box. The stop button raises `KeyboardInterrupt` from here."""
-        self._show(rank, ask.text)
+        self._emit(events.DebuggerSaid(rank, ask.text))
         prompt = f"[rank {rank}] {ask.prompt}" if ask.kind == "debugger" else ask.prompt
         try:
             with self._pool.nodes.button.armed():

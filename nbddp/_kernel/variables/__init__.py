@@ -1,1 +1,207 @@
-"""The variables that the notebook shares with its ranks."""
+"""The notebook's variables, as the ranks share them. Runs in the kernel. `Variables` is the one door.
+
+Whatever was done through it, the notebook has each variable's value, or a stand-in that says why not; never a stale
+one. The ledger, the object table and the blobs are private to this package.
+"""
+
+from __future__ import annotations
+
+import ast
+import logging
+import types
+from collections.abc import Callable, Collection, Iterable, Set
+from typing import Any
+
+from nbddp._errors import NbddpError
+from nbddp._kernel.pool.pool import Pool
+from nbddp._kernel.variables import plain_code, rank_values
+from nbddp._kernel.variables.blob_store import Transfer
+from nbddp._kernel.variables.notebook_side import NotebookSide
+from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
+from nbddp._kernel.variables.recovery import Quarantine
+from nbddp._kernel.variables.round_trip import RoundTrip
+from nbddp._objects.names import Names
+from nbddp._objects.table import PROVIDED, UNBOUND, Namespace
+from nbddp._protocol.records import ABSENT, Key, Kind, Trait
+from nbddp._rules import assignments
+from nbddp._rules.ledger import EVERY
+
+__all__ = ["Delivery", "Inputs", "RoundTrip", "Transfer", "Variables"]
+_log = logging.getLogger(__name__)
+
+
+class Variables:
+    def __init__(self, namespace: Namespace, pool: Pool) -> None:
+        self.namespace = namespace
+        self._side = side = NotebookSide(namespace, pool)
+        self._ledger = side.ledger
+        self._outbound = Outbound(side)
+        self._quarantine = Quarantine(side)
+        self.modules = self._outbound.modules
+        #: What the calls that `instrument` adds to a plain cell must reach.
+        self.observer = assignments.Observer(side.table, side.ledger, side.forget, side.say)
+
+    # Around a run.
+
+    def find(self, names: Names) -> Inputs:
+        """What code reaches in the notebook. It changes nothing, and raises if something needed cannot be sent."""
+        return self._outbound.find(names)
+
+    def publish(self, inputs: Inputs) -> None:
+        """Make the notebook's changes to those the ranks' values."""
+        self._outbound.publish(inputs)
+
+    def round_trip(self, inputs: Inputs, ranks: list[int], frozen: Set[Key]) -> RoundTrip:
+        return RoundTrip(self._side, self._outbound, self._quarantine, inputs, ranks, frozen)
+
+    def note_bound(self, names: Set[str], from_rank: Set[str]) -> None:
+        """A cell has bound these, and in a pool of one, worked out some from its rank or the number of ranks."""
+        self._side.notices.note_bound(names, from_rank)
+
+    def point_out_made_alone(self, inputs: Inputs) -> None:
+        self._side.notices.point_out_made_alone(inputs.needed)
+
+    def on_transfer(self, show: Callable[[Transfer | None], None]) -> None:
+        self._side.store.progress = show
+
+    # Around a plain cell.
+
+    @property
+    def any_shared(self) -> bool:
+        return bool(self._ledger.names)
+
+    @property
+    def any_apart(self) -> bool:
+        """Whether the ranks have anything that the notebook has not. If not, plain cells need no watching."""
+        return bool(self._side.behind or self._ledger.per_rank or self._ledger.was_resized)
+
+    def reach(self, roots: Set[str], everything: bool) -> tuple[set[str], set[Key]]:
+        """The names that plain code which reads `roots` can get at, and the keys to pull before it runs."""
+        return plain_code.reach(self._side, roots, everything)
+
+    def point_out_differences(self, names: Set[str]) -> None:
+        self._side.notices.point_out_differences(names)
+
+    def instrument(self, cell: ast.Module, observer: str) -> ast.Module:
+        """Have a plain cell report its assignments. `observer` is an expression that gives `self.observer`."""
+
+        def is_function(name: str) -> bool:
+            return isinstance(self.namespace.get(name), types.FunctionType)
+
+        assignments.Instrumenter(observer, self._ledger.names.__contains__, is_function).visit(cell)
+        return ast.fix_missing_locations(cell)
+
+    def notice_rebinding(self) -> None:
+        """A name that the notebook has assigned or deleted is no longer the ranks' own, and their copy is freed."""
+        side = self._side
+        side.pool.nodes.catch_up()
+        known = {name: entry.obj for name in self._ledger.names if (entry := side.table.entries.get(name))}
+        side.forget([n for n in self._ledger.names if n not in known or self.namespace.get(n) is not known[n]])
+
+    def unbind(self, *names: str) -> None:
+        for name in names:
+            self.namespace.set(name, UNBOUND)
+        self._side.forget(self._ledger.names & set(names))
+
+    # At the user's request.
+
+    def pull(self, keys: Iterable[Key]) -> None:
+        """Bring the notebook up to date on what these lead to."""
+        self._side.pull(keys)
+
+    def pull_by_name(self, names: Collection[str]) -> None:
+        """`%ddp pull`, which also takes what is in quarantine. No names mean all that was left on the ranks."""
+        for name in names:
+            self._quarantine.release(name)
+            self._check_known(name)
+        self._side.pull(names or list(self._side.behind))
+
+    def per_rank(self, name: str) -> list[Any]:
+        if name in PROVIDED:
+            raise NbddpError(f"`{name}` is each rank's own and never comes back. Copy it in the cell: mine = {name}")
+        self._check_known(name)
+        if name not in self._ledger.names:
+            return [self.namespace.get(name)] * max(self._ledger.size, 1)
+        self.publish(self.find(Names(mentions={name})))  # it may have been changed in place
+        self._side.notices.user_knows_of(name)
+        return self.results(name)
+
+    def results(self, name: str) -> list[Any]:
+        """Each rank's value of what a run has just bound."""
+        return rank_values.of(self._side, name)
+
+    def _check_known(self, name: str) -> None:
+        if name not in self._ledger.names and self.namespace.get(name) is UNBOUND:
+            raise NbddpError(f"There is no variable `{name}`, in the notebook or on the ranks.")
+
+    # Ranks come and go.
+
+    def resize(self, size: int) -> bool:
+        """Returns whether that is another number of ranks."""
+        if size == self._ledger.size:
+            return False
+        _log.debug("the variables go from %d ranks to %d", self._ledger.size, size)
+        self._ledger.resize(size)
+        return True
+
+    def write_off(self) -> None:
+        """Give up, with a notice, the results whose only copy was on a rank that is gone."""
+        if lost := self._side.write_off():
+            self._side.say(lost)
+
+    def bring_home(self) -> None:
+        """Before ranks are ended on purpose: leave nothing with them alone."""
+        side = self._side
+        self.write_off()
+        side.pull(list(side.behind))
+        side.store.snapshot(self._ledger.blobs_of(self._ledger.per_rank, EVERY))
+        side.store.rescue()
+
+    def unshard(self) -> None:
+        """New ranks cannot take up a rank's shards, so they will be sent the notebook's whole tensors."""
+        keys = set(filter(self._ledger.is_sharded, self._ledger.notebook))
+        if keys:
+            self._side.pull(self._ledger.names_reaching(keys))
+            self._side.send_again(keys)
+
+    def drop_copies(self) -> None:
+        """With no ranks, a copy of what the notebook has anyway is only a waste of memory."""
+        ledger = self._ledger
+
+        def is_copy(name: str) -> bool:
+            keys = ledger.reach([name], EVERY, names=False)
+            if not keys.isdisjoint(ledger.per_rank) or ledger.parked_size(keys):
+                return False
+            records = (record for key in keys for record in ledger.variants(key))
+            of_ranks = Trait.GPU | Trait.SHARDED | Trait.SIZED
+            return not any(record.kind is Kind.WRAPPER or record.traits & of_ranks for record in records)
+
+        self._side.forget(list(filter(is_copy, ledger.names)))
+
+    # Questions.
+
+    @property
+    def has_shards(self) -> bool:
+        return any(r.kind is Kind.SHARD or r.traits & Trait.SHARDED for r in self._ledger.notebook.values())
+
+    def differing(self, among: Set[str] | None = None) -> list[str]:
+        """The variables that differ by rank, models and optimizers aside."""
+        names = self._ledger.names if among is None else self._ledger.names & among
+        return sorted(filter(self._ledger.differs, names))
+
+    def left_on_ranks(self) -> list[str]:
+        return self._ledger.names_reaching(self._side.behind) if self._side.behind else []
+
+    def ranks_that_bind(self, name: str) -> list[int]:
+        return [rank for rank in self._ledger.ranks if not ABSENT.same(self._ledger.record(name, rank) or ABSENT)]
+
+    def is_wrapped(self, module: object) -> bool:
+        """Whether the ranks have DDP or `torch.compile` around a module of the notebook's."""
+        key = self._side.table.keys.get(id(module))
+        return any(record.kind is Kind.WRAPPER and record.refs[0] == key for record in self._ledger.notebook.values())
+
+    def only_on_ranks_gpus(self) -> list[str]:
+        """The models that are on the ranks' GPUs and on the notebook's CPU."""
+        apart = self._side.placement.only_on_ranks_gpus()
+        names = self._ledger.names_reaching(apart) if apart else []
+        return [name for name in names if hasattr(type(self.namespace.get(name)), "forward")]

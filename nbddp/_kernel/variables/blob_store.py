@@ -1,13 +1,14 @@
 """Where each blob is: in the kernel, in a segment on some node, or still only in a rank's memory.
 
-A blob is stored once however many objects and ranks have it, and a segment crosses to a node once.
+Runs in the kernel. A blob is stored once however many objects and ranks have it, and a segment crosses to a node once.
+A blob that is in none of `inline`, `places` and `holders` is lost.
 """
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from nbddp._errors import NbddpError
 from nbddp._kernel.pool.nodes import Event, Node
@@ -15,8 +16,11 @@ from nbddp._kernel.pool.pool import Pool
 from nbddp._objects.buffers import blobs
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File
-from nbddp._protocol.records import Blob, Key, Place
+from nbddp._protocol.records import Blob, Key, Place, Record
 
+#: What is moving, the bytes done and the bytes in all.
+Transfer = tuple[str, int, int]
+#: Each writer of segments numbers them from a range of its own, so that none need ask.
 _NUMBERS_AT_ONCE = 1 << 24
 
 
@@ -27,12 +31,14 @@ class Store:
         self.places: dict[bytes, Place] = {}
         #: For a blob that has not been copied anywhere: the ranks that have it, each with the object's key.
         self.holders: dict[bytes, dict[int, Key]] = {}
-        #: Told what is moving, the bytes done and the bytes in all; and None at the end.
-        self.progress: Callable[[tuple[str, int, int] | None], None] = lambda transfer: None
+        #: Told of a transfer as it goes, and None at its end.
+        self.progress: Callable[[Transfer | None], None] = lambda transfer: None
         self.last_error = ""
+        #: By number: the segments that the kernel has, and how many blobs of each segment are in use.
         self._files: dict[int, File] = {}
         self._blobs_in: Counter[int] = Counter()
         self._next = 0
+        #: The unanswered orders to write segments, by rank; and the segments on their way here, with their node.
         self._fetching: Counter[int] = Counter()
         self._getting: dict[int, Node] = {}
         #: The segments that are crossing the network to a node, and how much of each crossing is done.
@@ -50,6 +56,13 @@ class Store:
 
     def is_lost(self, digest: bytes) -> bool:
         return digest not in self and digest not in self.holders
+
+    def note_holder(self, rank: int, records: Mapping[Key, Record]) -> list[bytes]:
+        """A rank has reported these. Returns the digests of the blobs in them that only ranks have."""
+        unstored = {blob.digest: key for key in records for blob in records[key].blobs if blob.digest not in self}
+        for digest, key in unstored.items():
+            self.holders.setdefault(digest, {})[rank] = key
+        return list(unstored)
 
     def _numbers(self) -> int:
         self._next += _NUMBERS_AT_ONCE
@@ -92,7 +105,8 @@ class Store:
                 self.places[digest] = place
                 self._blobs_in[place.segment] += 1
             self._sizes[place.segment] = max(self._sizes.get(place.segment, 0), place.offset + place.size)
-            if (ranks := self.holders.pop(digest, None)) and len(self._pool.nodes.all) > 1:
+            ranks = self.holders.pop(digest, None)
+            if ranks and len(self._pool.nodes.all) > 1:
                 self._spares[digest] = ranks
         self._drop({place.segment for place in places.values()})
 
@@ -139,7 +153,8 @@ class Store:
         """Results are safe from the loss of their node only in the kernel. It takes as much as a result may have."""
         room, chosen = self._pool.settings.max_return_bytes, set()
         for number in sorted(segments - self._files.keys(), key=self._sizes.__getitem__):
-            if (room := room - self._sizes[number]) >= 0:
+            room -= self._sizes[number]
+            if room >= 0:
                 chosen.add(number)
         return chosen
 

@@ -53,7 +53,7 @@ class Placement:
         return _modules_among({k: e.obj for k, e in entries if e.record and e.record.traits & Trait.TRAINABLE})
 
     def _sides(self, key: Key) -> _Sides | None:
-        entry, record = self._table.entries.get(key), self._ledger.base.get(key)
+        entry, record = self._table.entries.get(key), self._ledger.notebook.get(key)
         if record is None:
             return None
         return _Sides(_on_gpu(record), bool(entry and entry.record and _on_gpu(entry.record)))
@@ -81,12 +81,14 @@ class Placement:
             if record.kind in (Kind.TENSOR, Kind.STORAGE) and (sides := self._sides(key) or inherited.get(key)):
                 wanted[key] = sides.on_ranks_after(record)
         for key in [key for key in wanted if changed[key].kind is Kind.TENSOR]:
-            wanted.setdefault(changed[key].refs[changed[key].shell[2]], wanted[key])  # its storage
+            wanted.setdefault(changed[key].storage, wanted[key])
         return {key: _placed(record, wanted[key]) if key in wanted else record for key, record in changed.items()}
 
     def from_cpu_ranks(self, records: dict[Key, Record]) -> None:
         """They have no GPU to keep a tensor on or take it off, so it stays where GPU ranks had it."""
-        for key, record in records.items() if self._any_gpu else ():
+        if not self._any_gpu:
+            return
+        for key, record in records.items():
             if record.kind is Kind.TENSOR and (sides := self._sides(key)):
                 records[key] = _placed(record, sides.ranks)
 
@@ -95,8 +97,14 @@ class Placement:
         if self._any_gpu and any(record.kind is Kind.TENSOR for record in arrived.values()):
             objects = {key: entry.obj for key, entry in self._table.entries.items()}
             for key, sides in self._inherited(objects).items():
-                for record in self._ledger.variants(key) if sides.ranks and key in arrived else ():
-                    record.traits |= Trait.GPU
+                if sides.ranks and key in arrived:
+                    self._ledger.place_on_gpu(key)
+
+    def only_on_ranks_gpus(self) -> set[Key]:
+        """The parameters that are on the ranks' GPUs and on the notebook's CPU."""
+        entries = self._table.entries
+        on_gpus = (key for key, r in self._ledger.notebook.items() if r.traits & Trait.PARAMETER and _on_gpu(r))
+        return {key for key in on_gpus if key in entries and getattr(entries[key].obj, "is_cpu", False)}
 
     def keep_in_notebook(self, patch: Patch) -> None:
         """Have a patch that is about to begin put the ranks' new tensors with their modules."""
@@ -111,7 +119,10 @@ class Placement:
         def move() -> None:
             made = {id(obj): key for key, obj in patch.objects.items() if key not in self._table.entries}
             new = _modules_among({key: patch.objects[key] for key in made.values()}).values()
-            follows = lambda tensor: id(tensor) in made and _on_gpu(patch.records[made[id(tensor)]])  # noqa: E731
+
+            def follows(tensor: Any) -> bool:
+                return id(tensor) in made and _on_gpu(patch.records[made[id(tensor)]])
+
             for tensor, device in places([*modules, *new], lambda module: before.get(id(module), {}), follows):
                 if id(tensor) in made and patch.records[made[id(tensor)]].kind is Kind.TENSOR and device != "meta":
                     for part in (tensor, tensor.grad if tensor.is_leaf else None):

@@ -1,30 +1,46 @@
-"""Gets a cell's inputs to the ranks: finds what the notebook has changed, then what each rank lacks."""
+"""Gets a cell's inputs to the ranks: finds what the notebook has changed, then what each rank lacks.
+
+Runs in the kernel. Until `publish`, nothing has changed on either side, so a refusal or a stop costs nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import logging
+from collections.abc import Collection, Set
 from dataclasses import dataclass, field
 
 from nbddp._errors import NbddpError
-from nbddp._kernel.variables import reports
-from nbddp._kernel.variables.notebook_side import Shared, refusal
+from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._objects.names import Names
 from nbddp._objects.scan import Scan, source_texts
-from nbddp._protocol.records import Changes, Key, Kind, Record, Trait, encode_changes
-from nbddp._rules import merging
+from nbddp._protocol.records import Changes, Key, Kind, Trait, encode_changes
+from nbddp._rules import deliveries, writes
 from nbddp._rules.ledger import EVERY
 from nbddp._usercode.module_variables import ModuleVariables
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass
 class Inputs:
-    """What a cell reaches in the notebook. Nothing has been changed or sent yet."""
+    """What a cell reaches in the notebook."""
 
+    #: What the cell's own code does.
+    names: Names
     scan: Scan
     #: The names to send, and those of them that the cell cannot do without.
     roots: set[str]
     needed: set[str]
     submodules: list[str]
+
+    @property
+    def code(self) -> Names:
+        """What the notebook's functions and classes that it reaches do."""
+        return self.scan.code
+
+    @property
+    def modules(self) -> set[str]:
+        return self.scan.modules
 
 
 @dataclass
@@ -36,18 +52,18 @@ class Delivery:
 
 
 class Outbound:
-    def __init__(self, shared: Shared) -> None:
-        self._shared = shared
+    def __init__(self, side: NotebookSide) -> None:
+        self._side, self._ledger = side, side.ledger
         self._ever_sent: set[str] = set()
-        self.modules = ModuleVariables(shared.namespace.variables)
+        self.modules = ModuleVariables(side.namespace.variables)
 
     def find(self, names: Names) -> Inputs:
         """Raises if an input cannot be sent. One that the cell may never read gets a stand-in instead."""
-        shared = self._shared
-        scan = Scan(shared.table, shared.epoch(), skip=shared.behind, per_rank=shared.ledger.own)
+        side = self._side
+        scan = Scan(side.table, next(side.epochs), skip=side.behind, per_rank=self._ledger.per_rank)
         needed = names.reads - names.writes
         roots = names.reads | names.mentions | (names.writes - names.binds)
-        with shared.pool.nodes.button.armed():
+        with side.pool.nodes.button.armed():
             postponed = scan.visit(sorted(needed), avoid=names.writes)
             for key, reason in scan.failures.items():
                 raise NbddpError(
@@ -58,143 +74,84 @@ class Outbound:
             scan.visit([*sorted(roots), *sorted(postponed, key=str)])
             self._follow_ledger(scan)
             if names.dynamic or scan.code.dynamic:
-                roots.update(shared.namespace.user_names())
+                roots.update(side.namespace.user_names())
             if any(r.kind is Kind.OPAQUE and r.traits & Trait.OF_RANKS for r in scan.records.values()):
-                roots |= self._ever_sent | shared.ledger.names  # a generator or a trainer may use any of them
+                roots |= self._ever_sent | self._ledger.names  # a generator or a trainer may use any of them
             roots -= self.modules.unsendable
             scan.visit(sorted(roots))
-            while more := self.modules.names(scan.modules | names.imports) - roots:
-                for name in sorted(more):
+            while of_modules := self.modules.names(scan.modules | names.imports) - roots:
+                for name in sorted(of_modules):
                     failed = len(scan.failures)
                     scan.visit([name])
-                    if len(scan.failures) > failed:
+                    if len(scan.failures) > failed:  # a scan cannot take back what it has met, so begin again
                         self.modules.unsendable.add(name)
                         return self.find(names)
-                roots |= more
+                roots |= of_modules
             self._follow_ledger(scan)
-        return Inputs(scan, roots, needed, scan.submodules(names.attributes))
+        return Inputs(names, scan, roots, needed, scan.submodules(names.attributes))
 
     def _follow_ledger(self, scan: Scan) -> None:
         """The ranks' own values, and their wrappers, may lead to objects that the notebook's do not."""
-        ledger, followed = self._shared.ledger, set[Key]()
+        ledger, per_rank, known = self._ledger, self._ledger.per_rank, self._ledger.notebook
+
+        def leads_elsewhere(key: Key) -> bool:
+            if key in per_rank:
+                return True
+            return key in known and (key not in scan.records or known[key].refs != scan.records[key].refs)
+
+        followed: set[Key] = set()
         while True:
-            parted = [
-                key
-                for key in scan.seen - followed
-                if key in ledger.own
-                or (key in ledger.base and (key not in scan.records or ledger.base[key].refs != scan.records[key].refs))
-            ]
+            on_ranks = ledger.reach(filter(leads_elsewhere, scan.seen - followed), EVERY)
             followed |= scan.seen
-            more = {
-                ref for key in ledger.reach(parted, EVERY) for record in ledger.variants(key) for ref in record.refs
-            }
-            if not (more := more - scan.seen):
+            unseen = {ref for key in on_ranks for record in ledger.variants(key) for ref in record.refs} - scan.seen
+            if not unseen:
                 return
-            scan.visit(sorted(more, key=str))
+            scan.visit(sorted(unseen, key=str))
 
     def publish(self, inputs: Inputs) -> None:
         """Make the notebook's changes the ranks' values."""
-        shared, scan = self._shared, inputs.scan
+        side, scan = self._side, inputs.scan
         changed = scan.changes()
-        sources = [source for digest, source in scan.sources_of(changed).items() if digest not in shared.store]
-        if copies := [source.blob for source in sources if not source.file]:
+        sources = [source for digest, source in scan.sources_of(changed).items() if digest not in side.store]
+        copies = [source.blob for source in sources if not source.file]
+        size = sum(blob.size for blob in copies)
+        _log.debug("the notebook has changed %d of %d records; %d bytes to copy", len(changed), len(scan.seen), size)
+        if copies:
             largest = max(copies, key=lambda blob: blob.size)
-            key = next(key for key, record in changed.items() if largest in record.blobs)
-            scan.check_room(key, largest.size, sum(blob.size for blob in copies))
-        shared.store.add(sources)
-        ledger = shared.ledger
-        # A rank's own view of memory that is about to be replaced may not fit the notebook's.
-        resized = {
-            key for key, r in changed.items() if any(not r.same_shell(own) for own in ledger.own.get(key, {}).values())
-        }
-        if resized:
-            ledger.level(
-                [key for key in ledger.own if _is_view(ledger.base.get(key)) and resized & set(ledger.base[key].refs)]
-            )
-        placed = shared.placement.for_ranks(scan, changed)
+            scan.check_room(next(key for key in changed if largest in changed[key].blobs), largest.size, size)
+        side.store.add(sources)
+        placed = side.placement.for_ranks(scan, changed)
         scan.commit(changed)
-        for key, record in placed.items():
-            self._assign(key, reports.keep_wrappers(ledger, key, record, shared.table.entries))
-        shared.placement.note(placed.values())
+        writes.by_notebook(self._ledger, placed, side.table.entries, side.say)
+        side.placement.note(placed.values())
         self._ever_sent.update(key for key in changed if isinstance(key, str) and not key.startswith("@"))
         scan.sources.clear()
 
-    def assign_attributes(self, key: Key, names: Collection[str]) -> None:
-        if names and key in self._shared.ledger.own and key in self._shared.ledger.base:
-            self._assign(key, self._shared.ledger.base[key], names)
-
-    def _assign(self, key: Key, record: Record, attributes: Collection[str] = ()) -> None:
-        ledger = self._shared.ledger
-        before, owns = ledger.base.get(key), dict(ledger.own.get(key, {}))
-        ledger.assign(key, record)
-        for rank, own in owns.items() if before else ():
-            assert before is not None
-            if kept := merging.merged(before, record, own, attributes):
-                ledger.set_own(key, rank, kept)
-            elif lost := [item for item in merging.overwritten(before, record, own) if str(item) not in attributes]:
-                self._shared.say(
-                    f"the notebook changed a dict in `{[*ledger.names_reaching([key]), 'a variable'][0]}`, so "
-                    f"every rank now has all of it, with rank 0's value for {', '.join(sorted(map(repr, lost))[:5])}."
-                )
-
-    def deliveries(self, inputs: Inputs, ranks: Iterable[int], whole: bool = True) -> list[Delivery]:
-        """What to send to whom. With `whole`, names that are out of date there but not needed now are unbound."""
-        ledger = self._shared.ledger
-        ranks = list(ranks)
-        refused = self._refused(inputs)
-        roots = inputs.roots - refused.keys()
-        everything = ledger.reach(roots, EVERY) if any(ledger.stale[rank] for rank in ranks) else set()
-        alike = everything.isdisjoint(ledger.own)
-        groups: dict[frozenset[tuple[Key, int]], tuple[dict[Key, Record], list[int]]] = {}
-        for rank in ranks:
-            keys = everything & ledger.stale[rank]
-            keys &= keys if alike or not keys else ledger.reach(roots, rank)
-            records = {key: record for key in keys - refused.keys() if (record := ledger.record(key, rank))}
-            unbound = (ledger.stale[rank] & ledger.names) - keys if whole else set()
-            signature = frozenset([*((key, id(r)) for key, r in records.items()), *((name, 0) for name in unbound)])
-            groups.setdefault(signature, (records, []))[1].append(rank)
+    def deliveries(self, inputs: Inputs, ranks: list[int], unbind: bool, leave: Set[Key]) -> list[Delivery]:
+        """What to send to whom. `unbind` and `leave` are as for `parcels`."""
+        refused = deliveries.refused(self._ledger, inputs.roots, inputs.needed - inputs.code.writes)
         found = []
-        for signature, (records, group) in groups.items():
-            changes = Changes([*records.items(), *refused.items()], submodules=inputs.submodules)
-            changes.released = [key for key, record in signature if not record]
-            found.append(self._pack(changes, group, records.keys()))
-        ledger.mark_stale(refused.keys(), ranks)
+        roots = inputs.roots - refused.keys()
+        for parcel in deliveries.parcels(self._ledger, roots, ranks, unbind, leave | refused.keys()):
+            changes = Changes([*parcel.records.items(), *refused.items()], submodules=inputs.submodules)
+            changes.released = parcel.outdated
+            found.append(self._pack(changes, parcel.ranks, parcel.records.keys()))
+        self._ledger.mark_stale(refused.keys(), ranks)
         return found
 
-    def _refused(self, inputs: Inputs) -> dict[Key, Record]:
-        """Names whose value differed by rank in a pool of another size: there is no right value to send."""
-        ledger = self._shared.ledger
-        refused: dict[Key, Record] = {}
-        if not any(ledger.shelved.values()):
-            return refused
-        needed = ledger.reach(inputs.needed, EVERY) - (inputs.roots - inputs.needed) - inputs.scan.code.writes
-        for name in sorted(ledger.names & ledger.reach(inputs.roots, EVERY)):
-            if ":" not in name and (size := ledger.torn(ledger.reach([name], EVERY, names=False))):
-                why = (
-                    f"`{name}` was made for each of {size} ranks, and the pool now has {ledger.size}. Make it "
-                    f"again in a %%ddp cell, assign it in a plain cell, or go back to {size} ranks."
-                )
-                if name in inputs.needed and name in needed:
-                    raise NbddpError(why)
-                refused[name] = refusal(why)
-        return refused
-
     def _pack(self, changes: Changes, ranks: list[int], keys: Collection[Key]) -> Delivery:
-        shared, store = self._shared, self._shared.store
+        side, store = self._side, self._side.store
         if not (changes.records or changes.released or changes.submodules):
             return Delivery(ranks)
         wanted = [blob for _, record in changes.records for blob in record.blobs]
         store.snapshot(wanted)
-        shared.check_available(wanted, keys)
+        side.check_available(wanted, keys)
         changes.inline = {blob.digest: store.inline[blob.digest] for blob in wanted if blob.digest in store.inline}
         changes.places = {blob.digest: store.places[blob.digest] for blob in wanted if blob.digest not in store.inline}
         changes.locations = self.modules.locations()
         changes.sources = source_texts(record for _, record in changes.records)
         segments = sorted({place.segment for place in changes.places.values()})
-        store.provide(segments, shared.pool.by_node(ranks))
-        shared.check_available(wanted, keys)
+        _log.debug("ranks %s lack %d records, in %d segments", ranks, len(changes.records), len(segments))
+        store.provide(segments, side.pool.by_node(ranks))
+        side.check_available(wanted, keys)  # a node may have been lost meanwhile
         return Delivery(ranks, encode_changes(changes), segments, keys)
-
-
-def _is_view(record: Record | None) -> bool:
-    return record is not None and record.kind in (Kind.TENSOR, Kind.VIEW)

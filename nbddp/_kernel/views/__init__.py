@@ -1,1 +1,1 @@
-"""What the user sees. Views read state; state knows no views."""
+"""What the user sees of a run. Runs in the kernel. Views only read its board and follow its events."""

@@ -1,18 +1,16 @@
-"""The report of `%%ddp --compare`."""
+"""The report of `%%ddp --compare`: text everywhere, and charts too where the front end shows HTML."""
 
 from __future__ import annotations
 
 import html
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbddp._kernel.run.run import Result
 from nbddp._kernel.views.chart import chart
 
-if TYPE_CHECKING:
-    from nbddp._kernel.run.run import Outcome
 
-
-def show(alone: Outcome, together: Outcome, shell: Any) -> None:
+def show(alone: Result, together: Result, shell: Any) -> None:
     pool = f"{len(together.machine.ranks)} ranks"
     seconds = [max(map(float, run.evidence["@seconds"].values())) for run in (alone, together)]
     samples = [[int(count) for _, count in sorted(run.evidence["@samples"].items())] for run in (alone, together)]

@@ -17,11 +17,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._kernel.pool.wording import spans
-from nbddp._kernel.run.progress import Board
 from nbddp._protocol import messages as m
 
 _WAIT_FOR_OTHERS = 0.5
 _UPDATE_EVERY = 0.1
+#: How many displays may be published at once, and how many a second after that. More would freeze the browser.
 _BURST, _A_SECOND = 300, 20
 _INCIDENTAL = re.compile(r" at 0x[0-9a-f]+|(?<=[\\\"#])T_[0-9a-f]{5}")  # addresses, and the random ids of styled tables
 
@@ -45,10 +45,13 @@ class _Live:
 
 
 class OutputView:
-    def __init__(self, shell: Any, board: Board, shown: Collection[int], on_clear: Callable[[], None]) -> None:
+    def __init__(
+        self, shell: Any, ranks: Collection[int], shown: Collection[int], on_clear: Callable[[], None]
+    ) -> None:
         """`shell` is None where there is only a terminal."""
-        self._shell, self._board, self._shown, self._on_clear = shell, board, set(shown), on_clear
+        self._shell, self._ranks, self._shown, self._on_clear = shell, ranks, set(shown), on_clear
         self._queues: dict[int, deque[_Pending | tuple[str, str]]] = {rank: deque() for rank in shown}
+        #: A display is known by its content and by how often its rank has shown that: so the ranks' nth ones meet.
         self._displays: dict[tuple[int, int], _Pending] = {}
         self._seen: Counter[tuple[int, int]] = Counter()
         self._ended: set[int] = set()
@@ -56,18 +59,13 @@ class OutputView:
         self._live: dict[object, _Live] = {}
         self._updated = 0.0
         self._budget, self._refilled = float(_BURST), time.monotonic()
+        #: How many displays were over the budget, and the last of them, which is shown at the end.
         self._left_out: tuple[int, _Pending | None] = (0, None)
         self._written: set[str] = set()
         self.results: dict[int, m.Display] = {}
 
     def lines(self, parts: Iterable[tuple[int, str, str]]) -> None:
         for rank, kind, text in parts:
-            row = self._board.rows[rank]
-            if kind == "bar":
-                row.bar = text.rpartition("▸")[2].strip()
-            else:
-                row.recent.extend(line[:300] for line in text[-4000:].splitlines()[-12:])
-                row.bar = text.splitlines()[-1] if kind == "bar_done" else row.bar
             self._queues[rank].append((kind, text))
 
     def display(self, rank: int, display: m.Display, now: float) -> None:
@@ -108,15 +106,17 @@ class OutputView:
                 if live.waiting:
                     self._publish(*live.waiting, live.id, update=True)
                     live.waiting = None
-        for name in self._written if now is None or len(self._ended) < len(self._board.rows) else ():
-            getattr(sys, name).flush()
+        if now is None or len(self._ended) < len(self._ranks):  # else the cell's end is about to, at less cost
+            for name in self._written:
+                getattr(sys, name).flush()
         self._written.clear()
 
     def close(self) -> None:
         self.flush(None)
         count, last = self._left_out
         if last:
-            self._write("stderr", "", f"nbddp: {count - 1:,} displays came too fast and were left out.\n" * (count > 1))
+            if count > 1:
+                self._write("stderr", "", f"nbddp: {count - 1:,} displays came too fast and were left out.\n")
             self._budget = 1
             self._show(last)
 
@@ -167,7 +167,8 @@ class OutputView:
             if self._shell and first <= live.owner:
                 live.owner, live.waiting = first, (display.data, display.metadata)
         elif not self._may_publish():
-            self._left_out = (self._left_out[0] + 1, item) if display.kind != "clear" else self._left_out
+            if display.kind != "clear":
+                self._left_out = (self._left_out[0] + 1, item)
         elif display.kind == "warning":
             self._write("stderr", label, display.data["text/plain"] + "\n")
         elif display.kind == "clear":
@@ -184,7 +185,8 @@ class OutputView:
         if self._shell is None or (label and set(display.data) == {"text/plain"} and not display_id):
             self._write("stdout", label, text + "\n")
             return
-        self._write("stdout", "", f"[{label}] \n" * bool(label))
+        if label:
+            self._write("stdout", "", f"[{label}] \n")
         self._publish(display.data, display.metadata, display_id)
 
     def distinct_results(self) -> list[tuple[str, m.Display]]:
@@ -198,8 +200,10 @@ class OutputView:
     def _may_publish(self) -> bool:
         now = time.monotonic()
         self._budget, self._refilled = min(self._budget + (now - self._refilled) * _A_SECOND, _BURST), now
-        self._budget -= (allowed := self._budget >= 1)
-        return allowed
+        if self._budget < 1:
+            return False
+        self._budget -= 1
+        return True
 
     def _publish(self, data: dict[str, Any], metadata: dict[str, Any], display_id: str, update: bool = False) -> None:
         transient = {"display_id": display_id} if display_id else None

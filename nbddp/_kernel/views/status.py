@@ -1,18 +1,15 @@
-"""The text of `%ddp status` and `%ddp log`."""
+"""The text of `%ddp status` and `%ddp log`. It only reads, and cuts a line that would flood the page."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from nbddp._kernel.pool.pool import Pool
+from nbddp._kernel.variables import Variables
 from nbddp._protocol import messages as m
 from nbddp._resources import in_words
 
-if TYPE_CHECKING:
-    from nbddp._kernel.session import Session
 
-
-def headline(session: Session) -> str:
-    layout = session.pool.layout
+def headline(pool: Pool) -> str:
+    layout = pool.layout
     if layout is None:
         return "No pool is running. The next %%ddp cell starts one."
     nodes = f" on each of {layout.nodes} nodes" if layout.nodes > 1 else ""
@@ -20,18 +17,15 @@ def headline(session: Session) -> str:
     return f"{layout.size} rank{'s' * (layout.size > 1)} running ({devices}{nodes}), backend {layout.backend}"
 
 
-def describe(session: Session) -> str:
-    pool, ledger = session.pool, session.shared.ledger
-    lines = [headline(session)]
-    for rank in pool.ranks if pool.layout else ():
+def describe(pool: Pool, variables: Variables) -> str:
+    lines = [headline(pool)]
+    for rank in pool.ranks:
+        assert pool.layout is not None
         state = f"on {pool.node_of(rank).name}, pid {pool.pids[rank]}, idle" if rank in pool.alive else "to be replaced"
-        lines.append(f"  rank {rank}  {pool.layout.device_of(rank)}  {state}")  # type: ignore[union-attr]
-    for title, names in (
-        ("Differ by rank", [name for name in sorted(ledger.names) if ledger.differs(name)]),
-        ("Left on the ranks", ledger.names_reaching(session.shared.behind) if session.shared.behind else []),
-    ):
-        if names := [name for name in names if not name.startswith("@")]:
-            lines.append(f"{title}: {', '.join(names)}")
+        lines.append(f"  rank {rank}  {pool.layout.device_of(rank)}  {state}")
+    for title, names in (("Differ by rank", variables.differing()), ("Left on the ranks", variables.left_on_ranks())):
+        if users := [name for name in names if not name.startswith("@")]:
+            lines.append(f"{title}: {', '.join(users)}")
     return "\n".join(lines)
 
 

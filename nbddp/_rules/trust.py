@@ -1,13 +1,16 @@
-"""After a cell that ended badly on GPUs: which of the ranks' results can be trusted. Pure rules over records."""
+"""After a cell that ended badly on GPUs: which of the ranks' results can be trusted.
+
+NCCL leaves garbage where an aborted collective was to write, and the GPU goes on computing with it. These rules look at
+a rank's report before it is merged, so that garbage never takes the place of a good value.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 
-from nbddp._kernel.variables.reports import Records
 from nbddp._protocol.messages import Condition
 from nbddp._protocol.records import ABSENT, Key, Kind, Record, Trait
-from nbddp._rules.ledger import Ledger
+from nbddp._rules.ledger import Ledger, Records
 
 
 def on_gpu(records: Records) -> set[Key]:
@@ -19,9 +22,10 @@ def below(ledger: Ledger, records: Records, roots: Iterable[Key]) -> set[Key]:
     found: set[Key] = set()
     pending = list(roots)
     while pending:
-        if isinstance(key := pending.pop(), int) and key not in found:
+        key = pending.pop()
+        if isinstance(key, int) and key not in found:
             found.add(key)
-            pending += (records.get(key) or ledger.base.get(key) or ABSENT).refs
+            pending += (records.get(key) or ledger.notebook.get(key) or ABSENT).refs
     return found
 
 
@@ -54,7 +58,8 @@ def untrusted(
     while pending:
         for parent in parents.get(pending.pop(), set()) - keys:
             keys.add(parent)
-            pending += [parent] if parent not in ledger and isinstance(parent, int) else []
+            if isinstance(parent, int) and parent not in ledger:
+                pending.append(parent)
     return keys
 
 
@@ -69,6 +74,7 @@ def overwritten(ledger: Ledger, records: Records, blanked: Collection[Key]) -> s
 def _parents(records: Records, but: Collection[Key] = ()) -> dict[Key, set[Key]]:
     parents: dict[Key, set[Key]] = {}
     for key, record in records.items():
-        for ref in record.refs if key not in but else ():
-            parents.setdefault(ref, set()).add(key)
+        if key not in but:
+            for ref in record.refs:
+                parents.setdefault(ref, set()).add(key)
     return parents

@@ -1,4 +1,4 @@
-"""`%%ddp --compare`: the same cell on one rank and on the pool, from the same start, keeping neither result."""
+"""`%%ddp --compare`: the same cell on the pool and on one rank. Both have the same start, and neither is kept."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import dataclasses
 import msgspec
 
 from nbddp._errors import NbddpError
-from nbddp._kernel.run.run import Cell
 from nbddp._kernel.session import Session
 from nbddp._kernel.views import comparison
 from nbddp._objects.names import Names
@@ -17,24 +16,25 @@ from nbddp._protocol import messages as m
 
 def compare(session: Session, order: m.Run, names: Names, options: CellOptions) -> None:
     order.measure, order.roots = True, ["@weights"]
-    pool, shared = session.pool, session.shared
-    with session.ready(order, names, options) as (plan, inputs, screen):
+    pool, variables = session.pool, session.variables
+    with session.showing(options.quiet) as screen:
+        plan = dataclasses.replace(session.prepare(order, names, options, screen), discard=True)
         layout = pool.layout
         assert layout is not None
-        if split := [name for name in sorted(shared.ledger.names & inputs.needed) if shared.ledger.differs(name)]:
+        if split := variables.differing(plan.inputs.needed):
             raise NbddpError(
                 f"--compare cannot give one rank the same start: `{split[0]}` already differs by rank. Make it inside "
                 "this cell."
             )
-        shared.bring_home()  # the runs are about to overwrite what only the ranks have
-        plan.discard = True
-        together = Cell(session, plan, inputs, screen).run()
-        session.outbound.publish(inputs := session.outbound.find(names))  # again, if the run cost the ranks
+        variables.bring_home()  # the runs are about to overwrite what only the ranks have
+        together = session.wait_for(plan, screen)
+        inputs = variables.find(names)  # again, in case the run has cost the ranks
+        variables.publish(inputs)
         pool.ensure(layout)
         pool.join(1)
         cores = pool.inventories()[pool.node_of(0).name].cores  # one process would have the machine to itself
-        single = dataclasses.replace(plan, order=msgspec.structs.replace(order, threads=cores), ranks=[0], shown=[])
-        alone = Cell(session, single, inputs, screen).run()
+        single = msgspec.structs.replace(order, threads=cores)
+        alone = session.wait_for(dataclasses.replace(plan, order=single, inputs=inputs, ranks=[0], shown=[]), screen)
         pool.ensure(layout)
         screen.board.curves = {}
-    comparison.show(alone, together, session.shell if session.is_rich else None)
+    comparison.show(alone, together, screen.rich_shell)

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import pickle
 from collections.abc import Collection
 from typing import Any
@@ -13,6 +14,8 @@ from typing import Any
 from nbddp._objects.encoder import Encoder
 from nbddp._objects.kinds.base import Parts, as_dict, items_of
 from nbddp._protocol.records import Key, Kind, Record
+
+_log = logging.getLogger(__name__)
 
 
 class _Reference:
@@ -52,28 +55,36 @@ class _Records:
 
 def merged(before: Record, after: Record, own: Record, assigned: Collection[str] = ()) -> Record | None:
     """A rank's record with the notebook's change from `before` to `after` made to it; None if that is impossible."""
-    if any(
-        record.kind is not Kind.OBJECT or record.blobs or not record.same_shell(own) for record in (before, after, own)
-    ):
+    if not (_all_small(Kind.OBJECT, before, after, own) and before.same_shell(own) and after.same_shell(own)):
         return None
     records = _Records()
     try:
         (shell, (old, *_)), (_, (new, *rest)), (_, (theirs, *_)) = map(records.load, (before, after, own))
         old, new, theirs = map(as_dict, (old, new, theirs))
         for name in records.differ(old, new).union(assigned):
-            theirs.update({name: new[name]}) if name in new else theirs.pop(name, None)
+            if name in new:
+                theirs[name] = new[name]
+            else:
+                theirs.pop(name, None)
         return records.encode(Parts(Kind.OBJECT, shell, (items_of(theirs), *rest), own.traits))
     except Exception:  # its state is not a dict of attributes, or a value in it cannot be made from keys alone
+        _log.debug("an object is replaced whole, since its attributes cannot be told apart", exc_info=True)
         return None
 
 
 def overwritten(before: Record, after: Record, own: Record) -> list[Any]:
     """The keys of a dict that a rank loses its own value for, although the notebook changed only others."""
-    if any(record.kind is not Kind.DICT or record.blobs for record in (before, after, own)):
+    if not _all_small(Kind.DICT, before, after, own):
         return []
     records = _Records()
     try:
         old, new, theirs = (as_dict(records.load(record)[1]) for record in (before, after, own))
         return [key for key in records.differ(old, theirs) - records.differ(old, new) if type(key) in (str, int)]
     except Exception:  # as above
+        _log.debug("the keys of a dict cannot be told apart", exc_info=True)
         return []
+
+
+def _all_small(kind: Kind, *records: Record) -> bool:
+    """Whether each is of that kind, and has all its data in itself."""
+    return all(record.kind is kind and not record.blobs for record in records)

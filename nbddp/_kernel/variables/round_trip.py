@@ -1,0 +1,111 @@
+"""The variables of one run: out to its ranks, more of them on demand, and back. Runs in the kernel.
+
+The order is `send`, any number of `supply`, `receive`, and then `keep` or `discard`. A rank counts as having what it
+was sent only once its report says so.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Mapping, Set
+from typing import Any
+
+from nbddp._errors import NbddpError
+from nbddp._kernel.variables import inbound, rank_values
+from nbddp._kernel.variables.notebook_side import NotebookSide
+from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
+from nbddp._kernel.variables.recovery import Quarantine, Recovery
+from nbddp._objects.names import Names
+from nbddp._objects.table import PROVIDED
+from nbddp._protocol import messages as m
+from nbddp._protocol.records import Key
+from nbddp._rules import trust
+
+_log = logging.getLogger(__name__)
+
+
+class RoundTrip:
+    def __init__(
+        self,
+        side: NotebookSide,
+        outbound: Outbound,
+        quarantine: Quarantine,
+        inputs: Inputs,
+        ranks: list[int],
+        frozen: Set[Key],
+    ) -> None:
+        """`frozen` is for a post-mortem: what the failed cell reached, which its rank must keep as it was then."""
+        self._side, self._outbound, self._quarantine = side, outbound, quarantine
+        self._inputs, self._ranks, self._frozen = inputs, ranks, frozen
+        self._lead = min(ranks)
+        self._sent: list[Delivery] = []
+        self._reports: Mapping[int, m.Report] = {}
+        self._reported = inbound.Reported()
+        #: All that the run read or changed.
+        self.reached: set[Key] = set()
+        #: The ranks have a sharded model that the ledger does not. Only new ranks can undo `fully_shard`.
+        self.left_shards = False
+
+    def send(self, unbind: bool) -> list[Delivery]:
+        """With `unbind`, the ranks drop the names that are out of date there and that the run does not reach."""
+        self._sent = self._outbound.deliveries(self._inputs, self._ranks, unbind, frozenset())
+        return list(self._sent)
+
+    def supply(self, rank: int, names: Collection[str]) -> Delivery:
+        """More variables for a rank in the middle of the run. Those that it was sent already are left alone."""
+        delivery = Delivery([rank])
+        if not self._side.store.holders:  # ranks in the middle of a cell cannot hand over what they hold
+            try:
+                inputs = self._outbound.find(Names(mentions=set(names) - self._inputs.names.binds - set(PROVIDED)))
+                self._outbound.publish(inputs)
+                self._note_delivered(rank)
+                (delivery,) = self._outbound.deliveries(inputs, [rank], False, self._frozen)
+            except NbddpError:  # the rank raises NameError, in the user's own code
+                _log.debug("rank %d could not be sent more variables", rank, exc_info=True)
+        self._sent.append(delivery)
+        return delivery
+
+    def _note_delivered(self, rank: int) -> None:
+        for delivery in self._sent:
+            if rank in delivery.ranks:
+                self._side.ledger.delivered(delivery.keys, rank)
+
+    def receive(self, reports: Mapping[int, m.Report], garbage_on: Set[int]) -> None:
+        """`garbage_on`: the ranks whose GPUs went on with the result of a mismatched collective."""
+        for rank in self._side.pool.alive & reports.keys():
+            self._note_delivered(rank)
+        self._reports = reports
+        self._reported = reported = inbound.read(self._side, reports, self._lead)
+        self.reached = self._inputs.scan.seen | reported.keys
+        for rank in garbage_on & reports.keys():
+            reported.spoilt[rank], reported.conditions[rank] = trust.on_gpu(reported.records[rank]), m.Condition.SPOILT
+
+    def keep(self, failed: bool, gone: Collection[int], no_return: bool, check_replicas: bool) -> None:
+        side, reported, reports = self._side, self._reported, self._reports
+        left_out = [rank for rank in side.ledger.ranks if rank not in self._ranks]
+        recovery = Recovery(side, self._quarantine, reported)
+        self.left_shards = recovery.withhold(self._lead, lost=len(reports) < len(self._ranks))
+        inbound.merge(side, reported, self._lead, left_out, self._inputs.names.binds, failed)
+        for rank in reports.keys() - side.pool.alive:
+            side.ledger.lose(rank)
+        changed = reported.keys | reported.renewed
+        if failed and reports:
+            recovery.explain({rank: report.steps for rank, report in reports.items()}, gone)
+        elif check_replicas and not failed and not left_out:
+            names = {key for key in self._inputs.scan.seen | changed if isinstance(key, str) and key[0] != "@"}
+            side.notices.point_out_divergence(changed, names)
+        inbound.keep(side, changed, no_return)
+
+    def discard(self, name: str) -> Any:
+        """Keep none of the run, but return one value that the lead made from nothing but new objects, or None."""
+        side, reported = self._side, self._reported
+        self.left_shards = reported.has_shards
+        records = reported.records.get(self._lead, {})
+        try:
+            if name not in records:
+                return None
+            keys = [name, *trust.below(side.ledger, records, records[name].refs)]
+            return rank_values.decode(side, {key: records[key] for key in keys}, name)
+        finally:
+            inbound.withhold(side, reported, {rank: set(own) for rank, own in reported.records.items()})
+            side.collect()

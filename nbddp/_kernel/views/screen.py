@@ -1,0 +1,79 @@
+"""All that a cell shows of nbddp's work: the dashboard from start-up on, and each run's output as its events come."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from nbddp._kernel.run import events
+from nbddp._kernel.run.progress import Board
+from nbddp._kernel.run.run import Run
+from nbddp._kernel.variables import Transfer
+from nbddp._kernel.views.dashboard.schedule import Dashboard
+from nbddp._kernel.views.output import OutputView
+from nbddp._kernel.views.stopping import Stopping
+
+
+class Screen:
+    """It owns the board, since there is something to show before there is a run."""
+
+    #: Of the latest run that it has followed.
+    output: OutputView
+
+    def __init__(self, shell: Any, quiet: bool) -> None:
+        self.board = Board()
+        #: None in a terminal and in a script, which show only text.
+        self.rich_shell = shell if hasattr(shell, "kernel") else None
+        self._dashboard = None if quiet or shell is None else Dashboard(self.board, self.rich_shell is not None)
+
+    def __enter__(self) -> Screen:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        board = self.board
+        if kind is None:
+            board.outcome = "done"
+        else:
+            board.outcome = "stopped" if issubclass(kind, KeyboardInterrupt) else "failed"
+        board.ended, board.remark = time.monotonic(), ""
+        if self._dashboard:
+            self._dashboard.close()
+
+    def redraw(self, force: bool = False) -> None:
+        if self._dashboard:
+            self._dashboard.refresh(force=force)
+
+    def show_transfer(self, transfer: Transfer | None) -> None:
+        self.board.transfer = transfer
+        self.redraw()
+
+    def follow(self, run: Run, say: Callable[[str], None]) -> None:
+        on_clear = self._dashboard.cleared if self._dashboard else lambda: None
+        self.output = output = OutputView(self.rich_shell, run.plan.ranks, run.plan.shown, on_clear)
+        stopping = Stopping(self.rich_shell is not None, say)
+
+        def show(event: events.Event) -> None:
+            match event:
+                case events.Tick(now, reported):
+                    output.flush(now)
+                    if not reported:  # a dashboard would only flash up, and delay the cell's end
+                        self.redraw()
+                case events.Printed(parts):
+                    output.lines(parts)
+                case events.Displayed(rank, display, now):
+                    output.display(rank, display, now)
+                case events.DebuggerSaid(rank, text):
+                    output.debugger_text(rank, text)
+                case events.Prompting():
+                    output.flush(None)
+                    self.redraw(force=True)
+                case events.RankEnded(rank):
+                    output.ended(rank)
+                case events.Stopping(pressed, working, seconds):
+                    stopping.update(pressed, working, seconds)
+                case events.Ended():
+                    output.close()
+                    stopping.close()
+
+        run.listeners.append(show)
