@@ -1,4 +1,4 @@
-"""Which part of which batch this rank is working on, so that a prepared model can weigh its gradients.
+"""Which part of which batch this rank is working on, so that a prepared model can weigh its gradients. Runs on ranks.
 
 A prepared loader marks the tensors of each batch with its `Share`. A model that is given those tensors, or views
 of them, knows its weight for certain. Otherwise the batch drawn last by a running loop is assumed, with a notice
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import torch
 
 from nbddp import _host
+from nbddp._compat.pytorch.autograd import base_of
 from nbddp._training import pytrees
 
 
@@ -72,9 +73,11 @@ def drew(loop: object, share: Share, batch: object) -> None:
     _sharding.clear()  # a shard's iterator may be kept while training goes on
     if len(share.sizes) == 1:
         return
-    share.evaluated, share.drawn = not torch.is_grad_enabled(), clock
+    share.evaluated = not torch.is_grad_enabled()
+    share.drawn = clock
     if share.before:
-        share.in_training, share.before.before = share.before.in_training, None
+        share.in_training = share.before.in_training
+        share.before.before = None  # or the chain would grow with each batch
     for tensor in pytrees.tensors_in(batch):
         if (key := id(tensor)) in _marks:  # a dataset of ready-made batches hands out the same tensors again
             _unmark(key)
@@ -93,12 +96,15 @@ def left(loop: object, *, finished: bool) -> None:
     clock += 1
     if share.forwarded and (_running or _unused):
         for other in (*_running.values(), *_unused.values()):
-            other.idle |= other.drawn < share.drawn
+            if other.drawn < share.drawn:
+                other.idle = True
     if share.has_stand_in and not share.trained:
         if share.evaluated and not share.forwarded:
             _point_to_shard()
         elif finished:
-            _passed_over[:] = [*(earlier for earlier in _passed_over[-7:] if not earlier.trained), share]
+            # Its backward pass may be still to come, so it is judged when the cell ends.
+            _passed_over[:] = [earlier for earlier in _passed_over[-7:] if not earlier.trained]
+            _passed_over.append(share)
 
 
 def sharding(loop: object) -> None:
@@ -119,9 +125,12 @@ def current() -> Share | None:
     running = list(reversed(_running.values()))
     if not running:
         return None
-    if running[0].evaluated and not running[0].in_training:
-        return next((share for share in running if share.in_training and not (share.trained or share.idle)), running[0])
-    return running[0]
+    latest = running[0]
+    if latest.evaluated and not latest.in_training:
+        for share in running:
+            if share.in_training and not (share.trained or share.idle):
+                return share
+    return latest
 
 
 def in_use() -> Share | None:
@@ -131,8 +140,10 @@ def in_use() -> Share | None:
 
 def evaluating(inputs: Sequence[torch.Tensor]) -> None:
     """A model is given `inputs` without gradients."""
-    marked = _marked(inputs)
-    for share in marked or ([] if _sharding else list(_running.values())[-1:]):
+    shares = _marked(inputs)
+    if not shares and not _sharding:
+        shares = list(_running.values())[-1:]
+    for share in shares:
         share.evaluated = True
         _use(share)
 
@@ -169,7 +180,7 @@ def reset() -> None:
 
 
 def _marked(inputs: Sequence[torch.Tensor]) -> list[Share]:
-    marks = [_marks.get(id(tensor)) or _marks.get(id(tensor._base)) for tensor in inputs]
+    marks = [_marks.get(id(tensor)) or _marks.get(id(base_of(tensor))) for tensor in inputs]
     return [mark[0] for mark in marks if mark]
 
 

@@ -1,4 +1,4 @@
-"""`rank()` and its siblings as users see them.
+"""`rank()` and its siblings as users see them. Runs in every process, and imports no torch.
 
 A cell that runs `--on` one rank is a world of one for the helpers, yet that rank still has its place in the pool.
 """
@@ -16,6 +16,7 @@ _left_alone = False
 
 @contextlib.contextmanager
 def left_alone() -> Iterator[None]:
+    """Inside the block the helpers need no other rank, and these three go on giving what the launcher said."""
     global _left_alone
     _left_alone = True
     try:

@@ -1,4 +1,7 @@
-"""`log` and `history`. Logging appends to a list; it never waits for a GPU or for another rank."""
+"""`log` and `history`, in every process. Logging appends to a list; it never waits for a GPU or for another rank.
+
+On a rank, the heartbeat's thread takes the points and sends them on. Elsewhere `log` itself adds them to `curves`.
+"""
 
 from __future__ import annotations
 
@@ -87,9 +90,11 @@ def steps() -> int:
 
 def _arrived() -> int:
     """How many of the points the GPU has got past."""
-    points = _points.copy()
-    waiting = (isinstance(value, _Staged) and not value.arrived.query() for _, value in points)
-    return next((index for index, waits in enumerate(waiting) if waits), len(points))
+    points = _points.copy()  # another thread may be logging
+    for index, (_, value) in enumerate(points):
+        if isinstance(value, _Staged) and not value.arrived.query():
+            return index
+    return len(points)
 
 
 def distrust_gpu() -> None:

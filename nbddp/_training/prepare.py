@@ -1,8 +1,12 @@
-"""`prepare`: check the arguments on every rank, and only then wrap them, so that all succeed or all raise alike."""
+"""`prepare`: check the arguments on every rank, and only then wrap them, so that all succeed or all raise alike.
+
+It runs on a rank, under torchrun and in a plain cell, where a model is returned as it is.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +16,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from nbddp import _host
+from nbddp._compat.pytorch import compiled
 from nbddp._training import pytrees, world
 from nbddp._training.collectives import module_checks
 from nbddp._training.collectives.exchange import agreed, by_rank
 from nbddp._training.collectives.operations import sync
 from nbddp._training.data import sample_order
 from nbddp._training.data.prepared_loader import LoaderView, PreparedLoader
-from nbddp._training.guards import model_guards
-from nbddp._training.model.replica import DDP_OPTIONS, IndexableReplica, Replica, options_of
+from nbddp._training.guards import data_parallel
+from nbddp._training.model.replica import DDP_OPTIONS, IndexableReplica, Replica, fits_reducer, options_of
+
+_log = logging.getLogger(__name__)
 
 _CALLER = "nbddp.prepare"
 
@@ -71,19 +78,20 @@ def prepare(
     facts, settings = zip(*agreed(_CALLER, examine), strict=True)
     _require_same("the arguments differ", [", ".join(fact.kind for fact in mine) for mine in facts], "Pass the same")
     _require_same("the options differ", settings, "Pass the same")
-    for each in zip(*facts, strict=True):
+    by_argument = list(zip(*facts, strict=True))
+    for each in by_argument:
         _compare(each)
 
-    results: dict[int, Any] = {}
-    for item, each in zip(models_and_loaders, zip(*facts, strict=True), strict=True):
+    _log.debug("preparing %s with %s", [fact.kind for fact in facts[0]], settings[0])
+    results: dict[int, Any] = {}  # by id: an argument that is given twice is wrapped once
+    for item, each in zip(models_and_loaders, by_argument, strict=True):
         if id(item) in results:
             continue
         if isinstance(item, nn.Module):
             results[id(item)] = item if all(fact.reusable for fact in each) else _wrap(item, given)
         elif isinstance(item, PreparedLoader):
-            results[id(item)] = (
-                item if per_rank in (None, item.per_rank) else PreparedLoader(item.loader, bool(per_rank))
-            )
+            unchanged = per_rank in (None, item.per_rank)
+            results[id(item)] = item if unchanged else PreparedLoader(item.loader, bool(per_rank))
         else:
             results[id(item)] = PreparedLoader(item, bool(per_rank))
     ordered = tuple(results[id(item)] for item in models_and_loaders)
@@ -93,7 +101,7 @@ def prepare(
 def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
     if isinstance(item, nn.Module):
         model, wrapper = _unwrap(item)
-        model_guards.excuse(item)
+        data_parallel.excuse(item)
         if world.world_size() > 1:
             module_checks.require_whole(model)
         if given.get("sync_batchnorm") and any("BatchNorm" in getattr(m, "original_name", "") for m in model.modules()):
@@ -102,7 +110,7 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
             world.follow(model)
         elif {tensor.device for _, tensor in module_checks.named_tensors(model)} - {world.device()}:
             model.to(world.device())  # here, so that running out of memory on one rank is an error on all
-        reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and wrapper._nbddp_fits()
+        reusable = isinstance(wrapper, Replica) and not isinstance(item, nn.DataParallel) and fits_reducer(wrapper)
         unchanged = reusable and given.items() <= options_of(wrapper).items()
         return _Facts("a model", layout=module_checks.layout(model), reusable=unchanged)
     if isinstance(item, (DataLoader, PreparedLoader)):
@@ -112,12 +120,11 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
         if world.world_size() == 1:
             return _Facts("a loader", length=length)
         return _Facts("a loader", length=length, selection=_selection(loader), content=_content(loader.dataset))
-    raise TypeError(
-        f"argument {place}, of type {type(item).__name__}, is neither a torch.nn.Module nor a DataLoader. {_cure(item)}"
-    )
+    what = f"argument {place}, of type {type(item).__name__},"
+    raise TypeError(f"{what} is neither a torch.nn.Module nor a DataLoader. {_advice(item)}")
 
 
-def _cure(item: Any) -> str:
+def _advice(item: Any) -> str:
     if isinstance(item, (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)):
         return "Optimizers and schedulers need no preparing: leave it out."
     if isinstance(item, LoaderView):
@@ -135,11 +142,11 @@ def _compare(each: tuple[_Facts, ...]) -> None:
     if each[0].layout is not None:
         module_checks.require_alike(_CALLER, [fact.layout or [] for fact in each])
         return
-    cure = "It splits the data itself, so pass the same, whole loader"
-    _require_same("the dataset's length differs", [fact.length for fact in each], cure)
+    advice = "It splits the data itself, so pass the same, whole loader"
+    _require_same("the dataset's length differs", [fact.length for fact in each], advice)
     if len({fact.selection for fact in each}) > 1:
         raise ValueError(
-            f"{_CALLER}: the loader's batch size or choice of samples differs between ranks. {cure} on every rank, "
+            f"{_CALLER}: the loader's batch size or choice of samples differs between ranks. {advice} on every rank, "
             "and seed any random split alike."
         )
     if len({fact.content for fact in each}) > 1:
@@ -149,15 +156,15 @@ def _compare(each: tuple[_Facts, ...]) -> None:
         )
 
 
-def _require_same(what: str, found: Any, cure: str) -> None:
+def _require_same(what: str, found: Any, advice: str) -> None:
     if len(set(found)) > 1:
-        raise ValueError(f"{_CALLER}: {what} between ranks ({by_rank(found)}). {cure} on every rank.")
+        raise ValueError(f"{_CALLER}: {what} between ranks ({by_rank(found)}). {advice} on every rank.")
 
 
 def _selection(loader: DataLoader[Any]) -> str:
     """A digest of what picks the loader's samples, as far as that can be read without running it."""
     root, dataset = sample_order.root_sampler(loader), loader.dataset
-    picks: list[Any] = [getattr(sample_order.samplers_in(loader)[0], "batch_size", None), loader.drop_last]
+    picks: list[Any] = [getattr(sample_order.outer_sampler(loader), "batch_size", None), loader.drop_last]
     if isinstance(root, SubsetRandomSampler):
         picks.append(_ends(root.indices))
     elif isinstance(root, (list, tuple, range, np.ndarray, torch.Tensor)):
@@ -180,15 +187,15 @@ def _content(dataset: Any) -> str:
 
 
 def _ends(sequence: Any, count: int = 64) -> list[Any]:
-    length = len(sequence)
-    return [length, [sequence[index] for index in range(length)[:count]], [sequence[i] for i in range(length)[-count:]]]
+    indices = range(len(sequence))
+    return [len(indices), [sequence[i] for i in indices[:count]], [sequence[i] for i in indices[-count:]]]
 
 
 def _unwrap(item: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:
     """The model inside any DataParallel or DDP, and the DDP wrapper if there is one."""
     wrapper = None
     while True:
-        inner = dict(item._modules.items()).get("_orig_mod")  # what `torch.compile` was given
+        inner = compiled.uncompiled(item)
         if isinstance(inner, (DistributedDataParallel, nn.DataParallel)):
             item = inner
         if not isinstance(item, (DistributedDataParallel, nn.DataParallel)):
@@ -201,12 +208,15 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
     model, wrapper = _unwrap(item)
     # A pool of one gets a wrapper too, since its variables may be handed on to a larger pool.
     on_rank = world.world_size() > 1 or (_host.current.device is not None and not world.is_alone())
-    if not on_rank or not any(tensor.requires_grad for _, tensor in module_checks.named_tensors(model)):
-        if on_rank and given.get("init_sync", True):
-            sync(model)
-        if not on_rank and not hasattr(model, "no_sync"):
+    if not on_rank:
+        if not hasattr(model, "no_sync"):
             # So that the same loop runs in a plain cell. It is the standard library's, so a saved model needs no nbddp.
             vars(model)["no_sync"] = contextlib.nullcontext
+        return model
+    if not any(tensor.requires_grad for _, tensor in module_checks.named_tensors(model)):
+        _log.debug("the %s has nothing to train, so it gets no wrapper", type(model).__name__)
+        if given.get("init_sync", True):
+            sync(model)
         return model
     options = {"higher_order": False, "sync_batchnorm": False} | options_of(wrapper) | given
     if getattr(model.forward, "__func__", None) is nn.Module.forward:
@@ -215,4 +225,6 @@ def _wrap(item: nn.Module, given: dict[str, Any]) -> nn.Module:
         options |= {"static_graph": False, "find_unused_parameters": False}  # both concern only the reducer
     if (device := world.device()).type != "cpu":
         options.setdefault("device_ids", [device.index])
-    return (IndexableReplica if hasattr(type(model), "__getitem__") else Replica)(model, **options)
+    _log.debug("wrapping a %s on %s; higher_order=%s", type(model).__name__, device, options["higher_order"])
+    wrapper_class = IndexableReplica if hasattr(type(model), "__getitem__") else Replica
+    return wrapper_class(model, **options)

@@ -1,4 +1,7 @@
-"""Batches and model outputs are nests of tuples, lists, mappings and dataclasses. Rebuilding one keeps its types."""
+"""Batches and model outputs are nests of tuples, lists, mappings and dataclasses. Runs wherever the helpers do.
+
+Rebuilding a nest keeps its types, with no class to register first, and never changes the original.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +28,11 @@ def tensors_in(nest: Any) -> list[torch.Tensor]:
         elif not isinstance(part, _SCALARS):
             found += tensors_in(part)
     return found
+
+
+def grad_fns_in(nest: Any) -> list[torch.autograd.graph.Node]:
+    """The autograd nodes that made the nest's tensors, each once."""
+    return list({id(node): node for tensor in tensors_in(nest) if (node := tensor.grad_fn) is not None}.values())
 
 
 def rebuilt(like: Any, parts: list[Any]) -> Any:
@@ -78,7 +86,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def rows_in(batch: Any) -> int | None:
     """The first dimension that the batch's tensors and arrays share; None if they do not share one."""
     lengths: set[int] = set()
-    mapped(lambda array: lengths.add(len(array)) or array, batch, _has_rows)  # type: ignore[func-returns-value]
+
+    def measure(array: Any) -> Any:
+        lengths.add(len(array))
+        return array
+
+    mapped(measure, batch, _has_rows)
     if not lengths:
         return len(batch) if isinstance(batch, list) else None
     return lengths.pop() if len(lengths) == 1 else None

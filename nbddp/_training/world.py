@@ -6,6 +6,7 @@ and nothing here starts CUDA in a kernel.
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import weakref
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup
 
+_log = logging.getLogger(__name__)
+
 # A timeout breaks a group for good, and one rank may well keep the others waiting for hours.
 _PATIENCE = timedelta(days=365)
 
@@ -27,7 +30,7 @@ _alone = 0
 #: In an exported script's plain cell: says whether the plain cells have put anything on a GPU.
 _exported_plain: Callable[[], bool] | None = None
 #: The model that was last prepared in a plain cell, if it is still there.
-_prepared_here: Callable[[], Any] = lambda: None  # noqa: E731
+_prepared_here: weakref.ref[Any] | None = None
 _cpu_groups: tuple[ProcessGroup, ProcessGroup] | None = None  # a default group, and the gloo group made beside it
 
 
@@ -69,12 +72,12 @@ def device() -> torch.device:
     if _host.current.device is not None:
         return torch.device(_host.current.device)
     if in_plain_cell():
-        model = _prepared_here()
-        if model is not None and (first := next(model.parameters(), None)) is not None:
-            return torch.device(first.device)
-        if not (_exported_plain() if _exported_plain else torch.cuda.memory_allocated()):
-            return torch.device("cpu")
-        return torch.device("cuda", torch.cuda.current_device())
+        model = _prepared_here() if _prepared_here else None
+        parameter = None if model is None else next(model.parameters(), None)
+        if parameter is not None:
+            return torch.device(parameter.device)
+        uses_gpu = _exported_plain or torch.cuda.memory_allocated
+        return torch.device("cuda", torch.cuda.current_device()) if uses_gpu() else torch.device("cpu")
     if not torch.cuda.is_available():
         return torch.device("cpu")
     chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
@@ -134,7 +137,9 @@ def ensure_group(backend: str | None = None) -> None:
         visible = torch.cuda.device_count()
         # NCCL refuses two ranks on one GPU. Some schedulers show each rank only its own, and torchrun never does.
         own_gpu = local_world_size() <= visible or "TORCHELASTIC_RUN_ID" not in os.environ
-    dist.init_process_group(backend or ("nccl" if own_gpu else "gloo"), timeout=_PATIENCE)
+    backend = backend or ("nccl" if own_gpu else "gloo")
+    _log.debug("joining the launcher's group over %s, on %s", backend, here)
+    dist.init_process_group(backend, timeout=_PATIENCE)
 
 
 def cpu_group() -> ProcessGroup:
@@ -148,6 +153,7 @@ def cpu_group() -> ProcessGroup:
     if dist.get_backend() == "gloo":
         return default
     if _cpu_groups is None or _cpu_groups[0] is not default:
+        _log.debug("making a gloo group beside the %s one", dist.get_backend())
         _cpu_groups = default, dist.new_group(backend="gloo", timeout=_PATIENCE)
     return _cpu_groups[1]
 

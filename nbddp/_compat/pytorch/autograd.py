@@ -1,17 +1,51 @@
-"""The private names of torch's autograd engine and compiler that the helpers lean on, in one place."""
+"""The insides of torch's autograd engine and compiler that the training helpers lean on. Runs wherever those do.
+
+The accessors run at every step, so they ask no `Feature`: their callers do, once.
+"""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import torch
-from torch._C._dynamo import eval_frame
+
+from nbddp._compat.features import Feature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-#: A number for the backward pass that is running.
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
+BACKWARD_PASSES = Feature(
+    "Following a backward pass",
+    "torch",
+    "nbddp.prepare cannot wrap a model, and the same_batches guard is off",
+    needs=(
+        "torch:_C._current_graph_task_id",
+        "torch:Tensor._base",
+        "torch.autograd:_is_checkpoint_valid",
+        "torch.autograd:Variable._execution_engine.queue_callback",
+    ),
+)
+STORAGE_CHECKS = Feature(
+    "Telling which tensors can be read",
+    "torch",
+    "the same_batches guard is off",
+    needs=("torch:_C._are_functorch_transforms_active", "torch:_C._has_storage"),
+)
+SKIPPED_FRAMES = Feature(
+    "Keeping torch.compile out of nbddp's code",
+    "torch",
+    "a prepared model takes longer to compile, and a little longer for each step",
+    probe=lambda: _skip(lambda: None, recursive=True),
+)
+
+#: The tensor that a view is of; None for one that is no view.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+
+
+def backward_id() -> int:
+    """A number for the backward pass that is running."""
+    return torch._C._current_graph_task_id()
 
 
 def backward_is_whole() -> bool:
@@ -25,25 +59,38 @@ def after_backward(callback: Callable[[], None]) -> None:
     queue(lambda: queue(callback))  # DDP queues its callback late in the pass; this puts ours behind it
 
 
+def in_functorch() -> bool:
+    """Whether this is inside a transform such as `vmap`, whose tensors have no storage to read."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+# The two decorators run at import, where nobody would hear a notice. So they ask for `fault`, and not `holds`.
+
+
 def untraced(function: F) -> F:
     """Keep `torch.compile` out of this function's frame, but not out of what it calls."""
-    _skip(function, recursive=False)  # failing that, the frame is compiled: slower to start, and still right
+    if not SKIPPED_FRAMES.fault:  # otherwise the frame is compiled: slower to start, and still right
+        _skip(function, recursive=False)
     return function
 
 
 def uncompiled(function: F) -> F:
     """Keep `torch.compile` out of this function and everything that it calls."""
-    if not _skip(function, recursive=True):
+    if SKIPPED_FRAMES.fault:
         return cast(F, torch.compiler.disable(function))  # its wrapper shows in the step time of a small model
+    _skip(function, recursive=True)
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)  # for callers that are traced
     return function
 
 
 def _skip(function: Callable[..., Any], recursive: bool) -> bool:
-    try:
-        action = eval_frame._FrameAction
-        strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
-        eval_frame.set_code_exec_strategy(function.__code__, strategy)
-    except (AttributeError, TypeError):
-        return False
+    from torch._C._dynamo import eval_frame
+
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if recursive else action.DEFAULT)
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return True

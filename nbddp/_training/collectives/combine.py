@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from nbddp._training import pytrees
-from nbddp._training.collectives.differentiable import crossed
+from nbddp._training.collectives.differentiable import all_reduce_gradient
 from nbddp._training.collectives.exchange import by_rank
 
 _ROWS = ("a tensor", "an array", "a DataFrame", "a Series", "a list")
@@ -86,12 +86,13 @@ def averaged(values: list[Any], weights: list[float], place: Place) -> Any:
         return _average_tensors(values, weights, ranks, place)
     if kinds[0] in ("a DataFrame", "a Series"):
         _same("labelling", [[sorted(map(str, axis)) for axis in value.axes] for value in counted], ranks, place)
-    if kinds[0] == _OTHER:
+    elif kinds[0] == _OTHER:
         counted = [value.item() if isinstance(value, (np.generic, np.ndarray)) else value for value in counted]
-    if kinds[0] == "an array":
+    elif kinds[0] == "an array":
         wide = [value.astype(np.result_type(value, np.float64)) for value in counted]
         mean: Any = sum(value * weights[rank] for rank, value in zip(ranks, wide, strict=True)) / sum(weights)
-        return mean.astype(dtype) if (dtype := np.result_type(*counted)).kind in "fc" else mean
+        dtype = np.result_type(*counted)
+        return mean.astype(dtype) if dtype.kind in "fc" else mean
     return sum(value * weights[rank] for rank, value in zip(ranks, counted, strict=True)) / sum(weights)
 
 
@@ -111,7 +112,9 @@ def _average_tensors(values: list[Any], weights: list[float], ranks: list[int], 
     total = total / sum(weights)
     if in_graph and place.rank not in ranks:
         total = total + own.flatten()[:0].sum()  # nothing, but this rank's backward pass must meet the others'
-    return (crossed(total, place.batch_weight) if in_graph and len(values) > 1 else total).to(dtype)
+    if in_graph and len(values) > 1:
+        total = all_reduce_gradient(total, place.batch_weight)
+    return total.to(dtype)
 
 
 def _join_rows(kind: str, values: list[Any], ranks: Sequence[int], place: Place) -> Any:
@@ -136,7 +139,7 @@ def _join_rows(kind: str, values: list[Any], ranks: Sequence[int], place: Place)
     joined = torch.cat([(part if in_graph and part is own else part.detach()).to(device) for part in parts])
     if in_graph and place.rank not in ranks:
         joined = joined + own.sum().to(joined)  # nothing, but this rank's backward pass must meet the others'
-    return crossed(joined, place.batch_weight) if in_graph and len(values) > 1 else joined
+    return all_reduce_gradient(joined, place.batch_weight) if in_graph and len(values) > 1 else joined
 
 
 def _columns(values: list[Any], ranks: Sequence[int], place: Place) -> tuple[Any, list[tuple[Any, list[Any]]]]:
@@ -144,9 +147,11 @@ def _columns(values: list[Any], ranks: Sequence[int], place: Place) -> tuple[Any
     like = values[ranks[0]]
     if not isinstance(like, Mapping):
         _same("length", [len(values[rank]) for rank in ranks], ranks, place)
+        # A rank that does not count may have passed anything.
         rows = [v if isinstance(v, (tuple, list)) and len(v) == len(like) else [None] * len(like) for v in values]
         return like, list(enumerate(map(list, zip(*rows, strict=True))))
     keys = dict.fromkeys(key for rank in ranks for key in values[rank])
+    # Tallies in defaultdicts need not have met the same keys.
     if all(isinstance(values[rank], defaultdict) and values[rank].default_factory for rank in ranks):
         like = defaultdict(like.default_factory, keys)  # type: ignore[attr-defined]
     elif any(len(values[rank]) != len(keys) for rank in ranks):

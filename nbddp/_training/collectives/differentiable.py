@@ -1,5 +1,7 @@
 """Gradients for values that all ranks compute together, such as gathered rows and batch statistics.
 
+Each rank runs a collective in its backward pass, so every rank's backward pass must reach the value.
+
 A rank's backward pass is in units of its own mean loss; its weight in the batch is applied only when a gradient
 reaches a parameter. A gradient that crosses to another rank is converted on the way, so the two compose exactly.
 """
@@ -14,13 +16,13 @@ import torch.distributed as dist
 from nbddp._training.collectives.exchange import group_for
 
 
-def crossed(common: torch.Tensor, weight: float) -> torch.Tensor:
+def all_reduce_gradient(common: torch.Tensor, weight: float) -> torch.Tensor:
     """`common`, whose graph leads to this rank's contribution only, now with every rank's gradient behind it."""
-    result: torch.Tensor = _Crossing.apply(common, weight)  # type: ignore[no-untyped-call]
+    result: torch.Tensor = _AllReduceGradient.apply(common, weight)  # type: ignore[no-untyped-call]
     return result
 
 
-class _Crossing(torch.autograd.Function):
+class _AllReduceGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, common: torch.Tensor, weight: float) -> torch.Tensor:
         ctx.weight = weight
@@ -29,13 +31,13 @@ class _Crossing(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         if ctx.weight:
-            return _Sum.apply(grad * ctx.weight) / ctx.weight, None  # type: ignore[no-untyped-call]
+            return _AllReduce.apply(grad * ctx.weight) / ctx.weight, None  # type: ignore[no-untyped-call]
         # Multiplying by zero would let a stand-in's inf or nan through.
         nowhere = torch.zeros((), dtype=torch.bool, device=grad.device)
-        return _Sum.apply(grad.where(nowhere, 0)).where(nowhere, 0), None  # type: ignore[no-untyped-call]
+        return _AllReduce.apply(grad.where(nowhere, 0)).where(nowhere, 0), None  # type: ignore[no-untyped-call]
 
 
-class _Sum(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, value: torch.Tensor) -> torch.Tensor:
         total = value.clone(memory_format=torch.contiguous_format)
@@ -44,4 +46,4 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:
-        return _Sum.apply(grad)  # type: ignore[no-untyped-call]
+        return _AllReduce.apply(grad)  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""The one way in which the helpers pass Python values between ranks.
+"""The one way in which the helpers pass Python values between ranks. In a world of one it does nothing.
 
 Every exchange opens with the same fixed-size collective, and names its caller. So ranks that call different
 helpers, and a value that one rank cannot send, end in the same error on every rank, not in a hang or an abort.
@@ -29,7 +29,7 @@ _SLOT = 6 * 1024  # metrics and a generator's state fit, and need no second roun
 _HEADER = struct.Struct("<qq?24s")  # the payload's length, its GPU part's, whether it is a complaint, the caller
 _ALIGNMENT = 16  # of the widest dtype
 
-_refusal = ""
+_refusal = ""  # why no other rank will come, inside `refusing`
 
 
 def exchange(caller: str, value: T) -> list[T]:
@@ -41,11 +41,15 @@ def exchange(caller: str, value: T) -> list[T]:
         raise NbddpError(f"{caller} needs every rank, but {_refusal}")
     group, room = world.cpu_group(), _SLOT - _HEADER.size
     try:
-        payload, cargo, failed = *_dumps(value), False
-    except Exception as error:  # a __reduce__ may raise anything
-        payload, cargo, failed = f"{type(error).__name__}: {error}".encode(errors="replace"), _Cargo(), True
+        payload, on_gpu = _dumps(value)
+        failed = False
+    except Exception as error:  # a __reduce__ may raise anything; every rank raises it below
+        payload, on_gpu = f"{type(error).__name__}: {error}".encode(errors="replace"), _GpuTensors()
+        failed = True
 
-    opening = _HEADER.pack(len(payload), cargo.size, failed, caller.encode()) + payload * (len(payload) <= room)
+    opening = _HEADER.pack(len(payload), on_gpu.size, failed, caller.encode())
+    if len(payload) <= room:
+        opening += payload
     slots = torch.empty(size, _SLOT, dtype=torch.uint8, device="cpu")
     dist.all_gather(list(slots), _as_tensor(opening.ljust(_SLOT)), group=group)
     rows = slots.numpy()
@@ -68,8 +72,8 @@ def exchange(caller: str, value: T) -> list[T]:
                 f"{caller} cannot send rank {rank}'s value ({bytes(payloads[rank]).decode()}). "
                 "Pass tensors, arrays and other values that can be pickled."
             )
-    on_gpu = cargo.exchange([header[1] for header in headers])
-    return [value if rank == me else _loads(sent, on_gpu[rank]) for rank, sent in enumerate(payloads)]
+    gpu_bytes = on_gpu.exchange([gpu_size for _, gpu_size, _, _ in headers])
+    return [value if rank == me else _loads(sent, gpu_bytes[rank]) for rank, sent in enumerate(payloads)]
 
 
 def agreed(caller: str, check: Callable[[], T]) -> list[T]:
@@ -77,7 +81,7 @@ def agreed(caller: str, check: Callable[[], T]) -> list[T]:
     result = complaint = cause = None
     try:
         result = check()
-    except Exception as error:
+    except Exception as error:  # every rank raises it below
         cause = error
         usual = type(error) in (TypeError, ValueError)
         complaint = (type(error), str(error)) if usual else (RuntimeError, f"{type(error).__name__}: {error}")
@@ -120,7 +124,7 @@ def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-class _Cargo:
+class _GpuTensors:
     """A value's GPU tensors. They go from GPU to GPU in one NCCL call, which the host does not wait for."""
 
     def __init__(self) -> None:
@@ -136,7 +140,7 @@ class _Cargo:
         start = self.size
         self._tensors.append((start, obj))
         self.size += obj.nbytes + -obj.nbytes % _ALIGNMENT
-        return _unloaded, (start, obj.dtype, tuple(obj.shape), obj.requires_grad and torch.is_grad_enabled())
+        return _rebuild_gpu_tensor, (start, obj.dtype, tuple(obj.shape), obj.requires_grad and torch.is_grad_enabled())
 
     def exchange(self, sizes: list[int]) -> Sequence[torch.Tensor | None]:
         """Each rank's, as bytes."""
@@ -154,8 +158,10 @@ def _within(data: torch.Tensor, start: int, dtype: torch.dtype, shape: Sequence[
     return data[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
 
 
-def _unloaded(cargo: torch.Tensor, start: int, dtype: torch.dtype, shape: Any, in_graph: bool) -> torch.Tensor:
-    return _within(cargo, start, dtype, shape).clone().requires_grad_(in_graph)
+def _rebuild_gpu_tensor(
+    on_gpu: torch.Tensor, start: int, dtype: torch.dtype, shape: Any, in_graph: bool
+) -> torch.Tensor:
+    return _within(on_gpu, start, dtype, shape).clone().requires_grad_(in_graph)
 
 
 def _reduce_tensor(tensor: Any) -> Any:
@@ -163,12 +169,12 @@ def _reduce_tensor(tensor: Any) -> Any:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_quantized or tensor.is_nested:
         return NotImplemented
     if tensor.layout != torch.strided:
-        return _landed, (pickle.dumps(tensor.detach().cpu()), None, None, not tensor.is_cpu, False)
+        return _rebuild_tensor, (pickle.dumps(tensor.detach().cpu()), None, None, not tensor.is_cpu, False)
     in_graph = tensor.requires_grad and torch.is_grad_enabled()
-    return _landed, (pytrees.raw_bytes(tensor), tensor.dtype, tuple(tensor.shape), not tensor.is_cpu, in_graph)
+    return _rebuild_tensor, (pytrees.raw_bytes(tensor), tensor.dtype, tuple(tensor.shape), not tensor.is_cpu, in_graph)
 
 
-def _landed(data: Any, dtype: torch.dtype | None, shape: Any, on_device: bool, in_graph: bool) -> torch.Tensor:
+def _rebuild_tensor(data: Any, dtype: torch.dtype | None, shape: Any, on_device: bool, in_graph: bool) -> torch.Tensor:
     if dtype is None:
         tensor: torch.Tensor = pickle.loads(data)
     elif len(data) == 0:
@@ -179,26 +185,26 @@ def _landed(data: Any, dtype: torch.dtype | None, shape: Any, on_device: bool, i
 
 
 class _ByName(pickle.Pickler):
-    cargo: _Cargo
+    on_gpu: _GpuTensors
 
     def reducer_override(self, obj: Any) -> Any:
-        return self.cargo.take(obj) or _reduce_tensor(obj)
+        return self.on_gpu.take(obj) or _reduce_tensor(obj)
 
 
 class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
-    cargo: _Cargo
+    on_gpu: _GpuTensors
 
     def reducer_override(self, obj: Any) -> Any:
-        reduced = self.cargo.take(obj) or _reduce_tensor(obj)
+        reduced = self.on_gpu.take(obj) or _reduce_tensor(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def _dumps(value: Any) -> tuple[bytes, _Cargo]:
-    def dump(cls: Any) -> tuple[bytes, _Cargo]:
+def _dumps(value: Any) -> tuple[bytes, _GpuTensors]:
+    def dump(cls: Any) -> tuple[bytes, _GpuTensors]:
         pickler = cls(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-        pickler.cargo = _Cargo()
+        pickler.on_gpu = _GpuTensors()
         pickler.dump(value)
-        return stream.getvalue(), pickler.cargo
+        return stream.getvalue(), pickler.on_gpu
 
     # By name wherever that works, so that an instance arrives as one of the receiver's own class.
     try:
@@ -207,15 +213,17 @@ def _dumps(value: Any) -> tuple[bytes, _Cargo]:
         return dump(_ByValue)
 
 
-class _Unpacking(pickle.Unpickler):
-    cargo: Any
+class _Unpickler(pickle.Unpickler):
+    """Hands the sender's GPU bytes to each tensor that is among them."""
+
+    on_gpu: Any
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return functools.partial(found, self.cargo) if found is _unloaded else found
+        return functools.partial(found, self.on_gpu) if found is _rebuild_gpu_tensor else found
 
 
-def _loads(data: memoryview, cargo: torch.Tensor | None) -> Any:
-    unpickler = _Unpacking(io.BytesIO(data))
-    unpickler.cargo = cargo
+def _loads(data: memoryview, on_gpu: torch.Tensor | None) -> Any:
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.on_gpu = on_gpu
     return unpickler.load()

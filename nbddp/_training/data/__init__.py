@@ -1,1 +1,1 @@
-"""Splits loaders and data among the ranks, so that together they see what one process would."""
+"""Runs on each rank, and splits loaders and data so that the ranks together see what one process would."""

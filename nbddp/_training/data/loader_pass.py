@@ -6,7 +6,6 @@ from rank 0's random state, and keeps its part.
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, get_worker_info
 
 from nbddp import _host
+from nbddp._compat.pytorch.dataloader import copy_loader
 from nbddp._training import pytrees, world
 from nbddp._training.collectives.exchange import exchange
 from nbddp._training.data import loader_seeds, sample_order
@@ -36,11 +36,9 @@ def workers_per_rank(loader: DataLoader[Any]) -> int:
 
 
 def variant(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
-    """A copy of the loader for this rank. Building a new one instead would need a subclass's own arguments."""
-    clone = copy.copy(loader)
+    """A copy of the loader for this rank."""
     # Ranks must take their batches in the same order, whichever worker finishes first.
-    vars(clone).update(_iterator=None, in_order=True, num_workers=workers_per_rank(loader), **settings)
-    return clone
+    return copy_loader(loader, in_order=True, num_workers=workers_per_rank(loader), **settings)
 
 
 def with_sampler(loader: DataLoader[Any], sampler: Any, **settings: Any) -> DataLoader[Any]:
@@ -100,7 +98,7 @@ class Reader:
             sizes = self._sampler.sizes.popleft()
             if sizes is None:
                 yield self._cut(batch)
-            elif sizes[0] < 0:
+            elif sizes[0] == sample_order.UNKNOWN:
                 own = (pytrees.rows_in(batch) or 1) if sizes[self._rank] else 0
                 yield tuple(exchange(sample_order.CALLER, own)), batch
             else:
@@ -130,12 +128,13 @@ class Stream:
     def __init__(self, loader: DataLoader[Any]) -> None:
         with loader_seeds.shared():
             own = loader_seeds.capture(*loader_seeds.CPU)
-            offer = own, loader.generator and loader.generator.get_state()
+            offer = own, loader.generator.get_state() if loader.generator else None
             leader: Any = exchange("an iterable dataset", offer if world.rank() == 0 else None)[0]
             states, generator_state = leader
             if loader.generator:
                 loader.generator.set_state(generator_state)
             self.origin = pytrees.fingerprint(states["torch"])
+            # A stream that is the same as rank 0's is used as it is, and so advances as in one process.
             self._borrowed = {
                 name: state
                 for name, state in states.items()
@@ -164,7 +163,7 @@ class Stream:
                 "as it is. If it shuffles with a generator of its own, seed that alike on every rank."
             )
         while first:
-            yield first.pop()
+            yield first.pop()  # popped, so that this frame does not keep the batch alive
         yield from self
 
 
@@ -178,7 +177,8 @@ class _CollatePart:
     started: bool = False
 
     def __call__(self, samples: list[Any]) -> tuple[tuple[int, ...], Any, str]:
-        digest, self.started = "" if self.started else pytrees.fingerprint(samples), True
+        digest = "" if self.started else pytrees.fingerprint(samples)  # only the first batch is compared
+        self.started = True
         sizes = sample_order.split_sizes(len(samples), self.ranks)
         return sizes, self.collate(samples[sample_order.part_or_stand_in(sizes, self.rank)]), digest
 

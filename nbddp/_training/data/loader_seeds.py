@@ -1,4 +1,4 @@
-"""The global random streams (torch, NumPy, `random`) around a prepared loop.
+"""The global random streams (torch, NumPy, `random`) around a prepared loop, on each rank.
 
 While any such loop runs, each rank draws from private streams, derived from the shared ones and its rank. The shared
 streams are set aside, advance only when a sampler uses them, as in one process, and return when the last loop ends.
@@ -48,7 +48,7 @@ def enter(loop: object, salt: object) -> None:
         return
     restore(_kept())
     on_gpu = world.device().type == "cuda"
-    _set_aside = capture(*CPU, *["cuda"] * on_gpu)
+    _set_aside = capture(*CPU, "cuda") if on_gpu else capture(*CPU)
     _private_seed = diverge(world.rank(), salt)
     if on_gpu:  # every rank's has the same seed after a `torch.manual_seed`
         _cuda().manual_seed(_seed(_private_seed, _set_aside["cuda"]))
@@ -81,7 +81,8 @@ def shared() -> Iterator[None]:
     if not aside:
         yield
         return
-    private, everything, running, _set_aside = capture(*aside), _set_aside, set(_loops), {}
+    private, running = capture(*aside), set(_loops)
+    everything, _set_aside = _set_aside, {}  # so that a nested block does nothing
     restore(aside)
     try:
         yield

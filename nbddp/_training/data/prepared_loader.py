@@ -2,10 +2,13 @@
 
 A prepared loader's own state is the same on every rank and holds nothing of the world, which it asks for at each
 pass. So it can be copied to the notebook, or to a pool of another size, and is right there too.
+Users' files hold that state as well: `loader`, `per_rank`, `_passes` and `_epochs_seen` keep their names and meanings,
+and a new attribute needs a default on the class.
 """
 
 from __future__ import annotations
 
+import logging
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -16,6 +19,9 @@ from torch.utils.data import DataLoader
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.data import loader_pass, loader_seeds, sample_order
 
+_log = logging.getLogger(__name__)
+
+#: The readers whose workers persist, each with the number of ranks that it was made for.
 _readers: weakref.WeakKeyDictionary[LoaderView, tuple[int, loader_pass.Reader]] = weakref.WeakKeyDictionary()
 _loops: weakref.WeakKeyDictionary[LoaderView, object] = weakref.WeakKeyDictionary()
 
@@ -81,6 +87,7 @@ class PreparedLoader(LoaderView):
         ranks, generator = world.world_size(), self.loader.generator
         made_for, reader = _readers.get(self, (0, None))
         resumed = reader is not None and made_for == ranks
+        _log.debug("pass %d of a loader, on %d rank(s); workers resumed: %s", self._passes, ranks, resumed)
         if reader is None or not resumed:
             reader = loader_pass.Reader(self.loader, self.per_rank)
             if self.loader.persistent_workers:
@@ -90,8 +97,9 @@ class PreparedLoader(LoaderView):
         return parts, (origin, generator and generator.get_state(), resumed and self._passes)
 
     def _run(self, parts: Iterator[loader_pass.Part], salt: object) -> Iterator[Any]:
-        loop, rank, several, device = object(), world.rank(), world.world_size() > 1, world.device()
-        _loops[self], share = loop, None
+        rank, several, device = world.rank(), world.world_size() > 1, world.device()
+        loop = _loops[self] = object()  # what the shares and the seeds know this pass by
+        share = None
         try:
             while True:
                 if several and not loader_seeds.is_private(loop):  # at the start, and when resumed in a later cell

@@ -28,6 +28,8 @@ from nbddp._training.collectives.exchange import by_rank, exchange
 from nbddp._training.data import loader_seeds
 
 CALLER = "a prepared loader"
+#: In place of a sample count that only the rank that loads the batch will learn.
+UNKNOWN = -1
 
 _FIXED = (SequentialSampler, DistributedSampler, range, list, tuple, np.ndarray, torch.Tensor)
 _ONE_DRAW = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -49,15 +51,20 @@ def part_or_stand_in(sizes: Sequence[int], rank: int) -> slice:
     return part(sizes, rank) if sizes[rank] else slice(0, 1)
 
 
+def outer_sampler(loader: DataLoader[Any]) -> Any:
+    """The one that the loader itself iterates."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def root_sampler(loader: DataLoader[Any]) -> Any:
     """What decides the loader's order: the sampler inside a plain batch sampler, or else the outermost one."""
-    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    outer = outer_sampler(loader)
     return outer.sampler if type(outer) is BatchSampler else outer
 
 
 def samplers_in(loader: DataLoader[Any]) -> list[Any]:
     """The loader's samplers, from the outside in."""
-    found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    found = [outer_sampler(loader)]
     while (inner := getattr(found[-1], "sampler", None)) is not None and not any(inner is seen for seen in found):
         found.append(inner)
     return found
@@ -86,14 +93,6 @@ def unsplit(sampler: Any) -> Any:
     return whole
 
 
-def batches_of(loader: DataLoader[Any], scale: int = 1) -> Any:
-    """The loader's batches of indices over the whole dataset; with a plain batch sampler, `scale` times as large."""
-    outer = samplers_in(loader)[0]
-    if type(outer) is BatchSampler:
-        return BatchSampler(unsplit(outer.sampler), outer.batch_size * scale, outer.drop_last)
-    return unsplit(outer)
-
-
 def in_agreement(source: Iterator[Any], root: Any) -> Iterator[Any]:
     """Rank 0's items of `source`, which draws on the sampler `root`."""
     if type(root) in _FIXED:
@@ -107,7 +106,8 @@ def in_agreement(source: Iterator[Any], root: Any) -> Iterator[Any]:
         while True:
             with loader_seeds.shared():
                 item = list(itertools.islice(source, 1))
-            if not (item := exchange(CALLER, item if world.rank() == 0 else [])[0]):
+            item = exchange(CALLER, item if world.rank() == 0 else [])[0]
+            if not item:
                 return
             yield item[0]
 
@@ -146,7 +146,7 @@ class RankBatches:
         self._loader, self._per_rank = loader, per_rank
         self.sizes: deque[tuple[int, ...] | None] = deque()
         #: Batches that cannot simply be made larger are dealt out whole, one to each rank.
-        self._whole = per_rank and type(samplers_in(loader)[0]) is not BatchSampler
+        self._whole = per_rank and type(outer_sampler(loader)) is not BatchSampler
 
     def __len__(self) -> int:
         length = len(self._batches())
@@ -160,7 +160,12 @@ class RankBatches:
         return self._deal(agreed) if self._whole else self._split(agreed)
 
     def _batches(self) -> Any:
-        return batches_of(self._loader, world.world_size() if self._per_rank else 1)
+        """The loader's batches of indices over the whole dataset, for all ranks together."""
+        outer = outer_sampler(self._loader)
+        if type(outer) is not BatchSampler:
+            return unsplit(outer)
+        scale = world.world_size() if self._per_rank else 1
+        return BatchSampler(unsplit(outer.sampler), outer.batch_size * scale, outer.drop_last)
 
     def _split(self, batches: Iterator[Any]) -> Iterator[Any]:
         rank, ranks = world.rank(), world.world_size()
@@ -169,20 +174,19 @@ class RankBatches:
                 self.sizes.append(None)
                 yield batch
             else:
-                self.sizes.append(sizes := split_sizes(len(indices), ranks))
+                sizes = split_sizes(len(indices), ranks)
+                self.sizes.append(sizes)
                 yield indices[part_or_stand_in(sizes, rank)]
 
     def _deal(self, batches: Iterator[Any]) -> Iterator[Any]:
         rank, ranks = world.rank(), world.world_size()
         while group := list(itertools.islice(batches, ranks)):
             lists = [self._indices(batch) for batch in group]
-            if lists[0] is None:
-                # Only the rank that loads a ready-made batch learns its size; the loop asks the others.
-                self.sizes.append((-1,) * len(group) + (0,) * (ranks - len(group)))
-                yield group[rank if rank < len(group) else 0]
-            else:
-                self.sizes.append(tuple(len(indices) for indices in lists) + (0,) * (ranks - len(group)))
-                yield lists[rank if rank < len(group) else 0]
+            ready_made = lists[0] is None
+            sizes = tuple(UNKNOWN if ready_made else len(indices) for indices in lists)
+            self.sizes.append(sizes + (0,) * (ranks - len(group)))
+            items = group if ready_made else lists
+            yield items[rank if rank < len(group) else 0]  # a rank that is left over borrows the first
 
     def _indices(self, item: Any) -> Any:
         if isinstance(item, (list, range)) or getattr(item, "ndim", 0) > 0:

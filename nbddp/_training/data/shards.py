@@ -1,4 +1,7 @@
-"""`shard`: each rank's contiguous part of the data. In rank order, the parts are the whole, each sample once."""
+"""`shard`: each rank's contiguous part of the data. In rank order, the parts are the whole, each sample once.
+
+A sharded loader is pickled into users' files: its one attribute keeps its name.
+"""
 
 from __future__ import annotations
 
@@ -61,7 +64,7 @@ class ShardedLoader(LoaderView):
         return f"nbddp.shard({self.loader!r})"
 
     def __len__(self) -> int:
-        outer = sample_order.samplers_in(self.loader)[0]
+        outer = sample_order.outer_sampler(self.loader)
         if loader_pass.is_stream(self.loader):
             return _count(len(self._undropped()))
         if type(outer) is BatchSampler:
@@ -74,16 +77,15 @@ class ShardedLoader(LoaderView):
         return _run(batches)
 
     def _indexed(self) -> Iterator[Any]:
-        outer, root = sample_order.samplers_in(self.loader)[0], sample_order.root_sampler(self.loader)
-        mine: list[Any] = []
-        sampler = BatchSampler(mine, outer.batch_size, drop_last=False) if type(outer) is BatchSampler else mine
+        outer, root = sample_order.outer_sampler(self.loader), sample_order.root_sampler(self.loader)
         # A loader draws its workers' seed before its sampler draws the order. Doing the same leaves the shared streams
         # where one process would have them, and with them the order of the next training epoch.
         generator = self.loader.generator or torch.default_generator
         before = generator.get_state()
         torch.empty((), dtype=torch.int64, device=generator.device).random_(generator=generator)
         order = _order(root)
-        mine += order[_mine(len(order))]
+        mine = list(order[_mine(len(order))])
+        sampler = BatchSampler(mine, outer.batch_size, drop_last=False) if type(outer) is BatchSampler else mine
         seeds = torch.Generator(generator.device)
         seeds.set_state(before)
         return iter(loader_pass.with_sampler(self.loader, sampler, generator=seeds, persistent_workers=False))
@@ -109,6 +111,7 @@ def _order(sampler: Any) -> Any:
         return range(len(sample_order.unsplit(sampler)))
     if kind in (range, list, tuple):
         return sampler
+    # A sampler that only shuffles is run all the same, so that the shared streams advance as in one process.
     if kind is SubsetRandomSampler:
         deque(sampler, maxlen=0)
         return sorted(int(index) for index in sampler.indices)

@@ -22,8 +22,8 @@ GUARDS = {
     "set_epoch": "sampler_guards",
     "sampler_seed": "sampler_guards",
     "padding": "sampler_guards",
-    "data_parallel": "model_guards",
-    "same_batches": "model_guards",
+    "data_parallel": "data_parallel",
+    "same_batches": "ddp_guards",
     "diverged": None,  # the kernel checks it, since only the kernel has every rank's weights
 }
 NAMES = tuple(GUARDS)

@@ -1,4 +1,4 @@
-"""Naming what a guard is about: the notebook's variable, and the line of the notebook that is running."""
+"""What guards have in common, on a rank: whether to speak, and how to name the notebook's variable and line."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 from nbddp import _host
 from nbddp._training import world
@@ -23,6 +24,17 @@ def claim() -> None:
 def active(guard: str, ranks: int = 2) -> bool:
     """Whether the guard is switched on, and there are at least that many ranks."""
     return guard in _host.current.guards and os.getpid() == _rank_pid and world.world_size() >= ranks
+
+
+def describe_model(what: str, wrapper: object, model: object = None) -> str:
+    """`describe` for a wrapper, which the notebook may also know by the `model` inside it."""
+    part = wrapper if model is None else model
+
+    def holds_it(value: Any) -> bool:
+        is_module = issubclass(type(value), sys.modules["torch"].nn.Module)  # isinstance would wake a lazy proxy
+        return is_module and any(child is part for child in value.modules())
+
+    return describe(what, lambda value: value is wrapper or value is part, holds_it)
 
 
 def describe(what: str, itself: Callable[[object], bool], owner: Callable[[object], bool]) -> str:

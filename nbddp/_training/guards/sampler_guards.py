@@ -1,4 +1,4 @@
-"""The guards on DistributedSampler: a forgotten `set_epoch`, seeds that differ, and padding during evaluation.
+"""The guards on DistributedSampler, on a rank: a forgotten `set_epoch`, seeds that differ, padding in evaluation.
 
 They act at the two ends of a pass, and cost nothing for each index. What they remember is kept beside the sampler,
 not on it, so it pickles as before.
@@ -6,10 +6,9 @@ not on it, so it pickles as before.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from nbddp import _host
+from nbddp._compat.pytorch import dataloader, ddp_steps
 from nbddp._training import world
 from nbddp._training.guards import naming
 
@@ -46,32 +46,28 @@ _said: set[tuple[str, object]] = set()  # in this cell
 
 
 def install() -> None:
-    iterate, set_epoch = DistributedSampler.__iter__, DistributedSampler.set_epoch
-
-    @functools.wraps(iterate)
-    def guarded_iter(self: DistributedSampler[Any]) -> Iterator[Any]:
-        indices = iterate(self)
-        watched = type(self).__hash__ is not None and any(
-            naming.active(guard, ranks=1) for guard in ("set_epoch", "sampler_seed", "padding")
-        )
-        return _Watched.over(self, indices) if watched else indices
-
-    @functools.wraps(set_epoch)
-    def guarded_set_epoch(self: DistributedSampler[Any], epoch: int) -> None:
-        if type(self).__hash__ is not None and (last := _last.get(self)):
-            last.order = None
-        set_epoch(self, epoch)
-
-    DistributedSampler.__iter__ = guarded_iter  # type: ignore[method-assign]
-    DistributedSampler.set_epoch = guarded_set_epoch  # type: ignore[method-assign]
+    dataloader.iter_observers.append(_watch)
+    dataloader.set_epoch_observers.append(_saw_set_epoch)
+    dataloader.SAMPLER_PASSES.install()
+    ddp_steps.observe_forward(_saw_forward)
 
 
-def saw_forward(training: bool) -> None:
+def _watch(sampler: DistributedSampler[Any], indices: Iterator[Any]) -> Iterator[Any]:
+    wanted = any(naming.active(guard, ranks=1) for guard in ("set_epoch", "sampler_seed", "padding"))
+    return _Watched.over(sampler, indices) if wanted and isinstance(sampler, Hashable) else indices
+
+
+def _saw_set_epoch(sampler: DistributedSampler[Any]) -> None:
+    if isinstance(sampler, Hashable) and sampler in _last:
+        _last[sampler].order = None
+
+
+def _saw_forward(wrapper: object, inputs: object, output: object) -> None:
     """A DDP model ran. That tells what the latest pass is for, even where `no_grad` is inside the loop."""
     # Workers read ahead, so a short pass may be exhausted before its first batch is used.
     if _open is None or (_open.exhausted and (_open.trainings or _open.evaluations)):
         return
-    if training:
+    if torch.is_grad_enabled():
         _open.trainings += 1
         if _open.trainings == 1:
             _judge(_open)
@@ -91,10 +87,17 @@ class _Watched(itertools.chain):  # type: ignore[type-arg]
 
     @classmethod
     def over(cls, sampler: DistributedSampler[Any], indices: Iterator[Any]) -> _Watched:
-        # The pass begins with the first index: a loader with workers makes an iterator that it never uses.
-        passes: list[_Pass] = []
-        begin = _once(lambda: passes.append(_begin(sampler)))
-        watched = cls(begin, indices, _once(lambda: setattr(passes[0], "exhausted", True) if passes else None))
+        this: _Pass | None = None
+
+        def begin() -> None:  # at the first index: a loader with workers makes an iterator that it never uses
+            nonlocal this
+            this = _begin(sampler)
+
+        def end() -> None:
+            if this:
+                this.exhausted = True
+
+        watched = cls(iter(begin, None), indices, iter(end, None))  # each is called once, and yields nothing
         watched._indices = indices
         return watched
 
@@ -103,10 +106,6 @@ class _Watched(itertools.chain):  # type: ignore[type-arg]
 
     def __length_hint__(self) -> Any:
         return self._indices.__length_hint__()
-
-
-def _once(action: Callable[[], None]) -> Iterator[Any]:
-    return iter(action, None)
 
 
 def _begin(sampler: DistributedSampler[Any]) -> _Pass:

@@ -1,1 +1,1 @@
-"""What `prepare` makes of a model: DDP whose gradients are those of one process."""
+"""What `prepare` makes of a model on a rank: DDP whose gradients are those of one process."""

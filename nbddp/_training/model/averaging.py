@@ -1,4 +1,4 @@
-"""Averaging gradients once they are complete, for the backward passes that DDP's reducer does not serve.
+"""Averaging gradients once they are complete, for the backward passes that DDP's reducer does not serve. On ranks.
 
 It needs no foresight of which parameters a pass reaches, and averaging twice changes nothing.
 """
@@ -20,6 +20,7 @@ def average_gradients(parameters: Sequence[torch.Tensor], group: dist.ProcessGro
     if not parameters:
         return
     on_cpu = group is dist.group.WORLD  # reading the answer from a GPU would wait for the whole backward pass
+    # The ranks first agree on which gradients exist and which are dense, so that all run the same collectives.
     flags = [[p.grad is not None, p.grad is not None and not p.grad.is_sparse] for p in parameters]
     counts = torch.tensor(flags, dtype=torch.int32, device="cpu" if on_cpu else parameters[0].device)
     dist.all_reduce(counts, group=world.cpu_group() if on_cpu else group)
@@ -30,14 +31,7 @@ def average_gradients(parameters: Sequence[torch.Tensor], group: dist.ProcessGro
             continue
         grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         if not dense_anywhere:
-            # NCCL carries no sparse tensors. The rows that any rank touched stay the only ones present.
-            whole, touched = grad.detach().to_dense() / group.size(), torch.zeros(len(grad), device=grad.device)
-            if grad.is_sparse:
-                touched[grad.coalesce().indices()[0]] = 1
-            dist.all_reduce(whole, group=group)
-            dist.all_reduce(touched, group=group)
-            rows = touched.nonzero().T
-            parameter.grad = torch.sparse_coo_tensor(rows, whole[rows[0]], whole.shape, check_invariants=False)
+            parameter.grad = _sparse_mean(grad, group)
             continue
         if grad.is_sparse or 0 in grad.stride():  # `autograd.grad` may return an expanded tensor
             grad = grad.to_dense().contiguous()
@@ -55,6 +49,17 @@ def weighed(grad: torch.Tensor, weight: float) -> torch.Tensor:
     if grad.requires_grad:
         return grad + grad.detach() * (weight - 1)
     return grad * weight if weight else torch.zeros_like(grad)  # a stand-in's inf or nan must not get through
+
+
+def _sparse_mean(grad: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """NCCL carries no sparse tensors. The rows that any rank touched stay the only ones present."""
+    whole, touched = grad.detach().to_dense() / group.size(), torch.zeros(len(grad), device=grad.device)
+    if grad.is_sparse:
+        touched[grad.coalesce().indices()[0]] = 1
+    dist.all_reduce(whole, group=group)
+    dist.all_reduce(touched, group=group)
+    rows = touched.nonzero().T
+    return torch.sparse_coo_tensor(rows, whole[rows[0]], whole.shape, check_invariants=False)
 
 
 def _buckets(grads: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

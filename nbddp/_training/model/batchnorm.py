@@ -13,13 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules._functions import SyncBatchNorm as FusedSyncBatchNorm
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from nbddp._compat.pytorch.autograd import uncompiled, untraced
+from nbddp._compat.pytorch.norm_layers import FUSED_BATCH_NORM, fused_batch_norm, is_batch_norm
 from nbddp._training import batch_shares, world
-from nbddp._training.collectives.differentiable import crossed
+from nbddp._training.collectives.differentiable import all_reduce_gradient
 from nbddp._training.collectives.exchange import group_for
 
 
@@ -28,9 +27,9 @@ class Norms:
 
     def __init__(self, module: nn.Module, every: bool, twice_differentiable: bool) -> None:
         self._twice = twice_differentiable
-        self.redirected: list[tuple[nn.Module, Any]] = []
+        self.redirected: list[tuple[nn.Module, Any]] = []  # each with the `forward` that the instance had, if any
         # One with a group of its own is the user's affair.
-        self._all = [m for m in module.modules() if isinstance(m, _BatchNorm) and not getattr(m, "process_group", 0)]
+        self._all = [m for m in module.modules() if is_batch_norm(m) and not getattr(m, "process_group", None)]
         self._chosen = [layer for layer in self._all if every or isinstance(layer, nn.SyncBatchNorm)]
 
     def sharing(self, share: batch_shares.Share | None) -> Sequence[nn.Module]:
@@ -47,12 +46,13 @@ class Norms:
         self.restore()
         if not (layers := self.sharing(share)):
             return
-        mode = _Together(share, self._twice) if together else None
+        mode = _SharedStatistics(share, self._twice) if together else None
         for layer in layers:
             if together or isinstance(layer, nn.SyncBatchNorm):
                 self.redirected.append((layer, vars(layer).get("forward")))
-                plain = type(layer).forward is nn.SyncBatchNorm.forward
-                forward = functools.partial(_BatchNorm.forward, layer) if plain else layer.forward  # type: ignore[arg-type]
+                forward: Callable[..., Any] = layer.forward
+                if type(layer).forward is nn.SyncBatchNorm.forward:  # it would run collectives of its own
+                    forward = functools.partial(nn.BatchNorm1d.forward, layer)  # type: ignore[arg-type]  # any size
                 vars(layer)["forward"] = functools.partial(_run, mode, forward)
 
     @untraced
@@ -65,14 +65,14 @@ class Norms:
 
 
 @uncompiled
-def _run(mode: _Together | None, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _run(mode: _SharedStatistics | None, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if mode is None:
         return forward(*args, **kwargs)
     with mode:
         return forward(*args, **kwargs)
 
 
-class _Together(TorchFunctionMode):
+class _SharedStatistics(TorchFunctionMode):
     """Catches the layer's own call of `F.batch_norm`, which leaves momentum and any fused activation to the layer."""
 
     def __init__(self, share: batch_shares.Share | None, twice_differentiable: bool) -> None:
@@ -96,9 +96,9 @@ class _Together(TorchFunctionMode):
         momentum: float,
         eps: float,
     ) -> Any:
-        if x.is_cuda and self._fusable:
+        if x.is_cuda and self._fusable and FUSED_BATCH_NORM.holds:
             arguments = x, weight, bias, running_mean, running_var, eps, momentum
-            return FusedSyncBatchNorm.apply(*arguments, dist.group.WORLD, world.world_size())
+            return fused_batch_norm().apply(*arguments, dist.group.WORLD, world.world_size())
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         count, mean, variance = self._statistics(wide)
         if running_mean is not None and running_var is not None:
@@ -123,7 +123,9 @@ class _Together(TorchFunctionMode):
         dist.all_gather(rows, own.detach(), group=group_for(own))
         rows[rank] = own
         table = torch.stack(rows)
-        counts, means, variances = (crossed(table, self._weight) if table.requires_grad else table).unbind(1)
+        if table.requires_grad:
+            table = all_reduce_gradient(table, self._weight)
+        counts, means, variances = table.unbind(1)
         total = counts.detach().sum(0)
         fractions = counts.detach() / total
         mean = (fractions * means).sum(0)

@@ -2,33 +2,39 @@
 
 A gradient is weighed as it enters a parameter's `.grad`. So regularisers, penalties, chained models and accumulation
 are all weighed once, and `autograd.grad` is left alone. The hooks sit on autograd's nodes, not on the user's objects,
-and an evenly split step that DDP serves runs none of them.
+and an evenly split step that DDP serves runs none of them. Runs on ranks, which all take the same branches, since
+they decide only on what every rank knows: the model, the options and the split of the batch.
 """
 
 from __future__ import annotations
 
 import functools
+import logging
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd.graph import Node, get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp import _host
+from nbddp._compat.pytorch import ddp_steps
 from nbddp._compat.pytorch.autograd import after_backward, backward_id, backward_is_whole, uncompiled
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.batch_shares import Share
 from nbddp._training.model.averaging import average_gradients, weighed
 from nbddp._training.model.batchnorm import Norms
 
-if TYPE_CHECKING:
-    from nbddp._training.model.replica import Replica
+_log = logging.getLogger(__name__)
 
 Grads = tuple[torch.Tensor | None, ...]
 
+#: Each prepared model's. It is kept beside the wrapper, whose own state travels to the notebook.
+of_wrapper: weakref.WeakKeyDictionary[DistributedDataParallel, Gradients] = weakref.WeakKeyDictionary()
+#: Also those that have been replaced, and that a graph still holds.
 everyone: weakref.WeakSet[Gradients] = weakref.WeakSet()
 
 
@@ -46,21 +52,23 @@ class _Pass:
 class Gradients:
     """The live half of a prepared model. It dies with its wrapper, and takes its hooks along."""
 
-    def __init__(self, wrapper: Replica, *, higher_order: bool, sync_batchnorm: bool) -> None:
+    def __init__(self, wrapper: DistributedDataParallel, *, higher_order: bool, sync_batchnorm: bool) -> None:
         self._wrapper = weakref.ref(wrapper)
         self.module, self.higher_order, self._sync_batchnorm = wrapper.module, higher_order, sync_batchnorm
-        self._handles: list[Any] = []
+        self._handles: list[Any] = []  # of the hooks on the parameters' nodes
         self._parameters: list[nn.Parameter] = []
         self._nodes: list[Node] = []
         self._survey(wrapper)
         self._reducers_nodes = self._nodes
         self.reducer_fits = True  # the trainable parameters are those that the reducer was built for
         self.reducer_waits = False  # it will average the next backward pass
-        self._waiting: weakref.WeakSet[_Pass] = weakref.WeakSet()
+        self._waiting: weakref.WeakSet[_Pass] = weakref.WeakSet()  # no backward pass has reached them yet
         self._first: tuple[int, _Pass | None] = (-1, None)  # a backward pass, and the forward that it reached first
         self._aim: tuple[int, Share | None, bool] = (-1, None, False)  # when it was set, the batch, whether to average
-        self._ending: weakref.ref[Any] | None = None
-        self._accumulated = self._settled = self._verify = False
+        self._ending: weakref.ref[Any] | None = None  # the call of `_end` that the engine has queued
+        self._accumulated = False  # the running backward pass has reached a parameter
+        self._settled = False  # the gradients come from a backward pass, and were not assigned by the user
+        self._verify = False  # the reducer is to be checked when the backward pass ends
         self.held = False  # inside a method of the model, which may run several backward passes of its own
         everyone.add(self)
         weakref.finalize(self, _remove, self._handles)
@@ -68,11 +76,14 @@ class Gradients:
             _watch_optimizers()
             self._hook()  # functional code reaches the parameters without calling the model
 
-    def refresh(self, wrapper: Replica) -> None:
+    def refresh(self, wrapper: DistributedDataParallel) -> None:
         """Notice parameters that were frozen, thawed, converted or replaced since the last pass."""
         if self.suspect or self._state != [(p.requires_grad, p.dtype) for p in self._parameters]:
             self._survey(wrapper)
-            self.reducer_fits = self._nodes == self._reducers_nodes
+            fits = self._nodes == self._reducers_nodes
+            if fits != self.reducer_fits:
+                _log.debug("the parameters of a %s changed; DDP's reducer fits: %s", type(self.module).__name__, fits)
+            self.reducer_fits = fits
 
     def aim(self, share: Share | None, *, average: bool) -> None:
         """Weigh the next gradients as `share`, and `average` them when their backward pass ends."""
@@ -83,12 +94,15 @@ class Gradients:
             _remove(self._handles)
 
     def aimed(self) -> tuple[Share | None, bool]:
+        """What `aim` was given. Its batch lapses when a loop moves on."""
         when, share, average = self._aim
-        return (share if when == batch_shares.clock else batch_shares.current() if self.higher_order else None), average
+        if when != batch_shares.clock:
+            share = batch_shares.current() if self.higher_order else None
+        return share, average
 
     def follow(self, output: Any, share: Share | None, *, sync: bool, reduced: bool, chained: bool) -> bool:
         """Recognise this forward pass when a backward pass reaches its outputs. False if none can."""
-        nodes = list({id(node): node for t in pytrees.tensors_in(output) if (node := t.grad_fn) is not None}.values())
+        nodes = pytrees.grad_fns_in(output)
         if not nodes:
             return False
         simple = len(nodes) == 1 and not (chained or self.higher_order or self.norms.sharing(share))
@@ -140,7 +154,8 @@ class Gradients:
         # A parameter may belong to two prepared models; `marks` is its node's, and lets only one of them weigh it.
         if share is None or share.even or grads[0] is None or marks.get("nbddp.weighed") == backward_id():
             return None
-        marks["nbddp.weighed"], share.trained = backward_id(), True
+        marks["nbddp.weighed"] = backward_id()
+        share.trained = True
         return (weighed(grads[0], share.weight),)
 
     def before_step(self, stepped: set[int]) -> None:
@@ -157,7 +172,7 @@ class Gradients:
                     if parameter.grad is not None:
                         parameter.grad = weighed(parameter.grad.detach(), share.weight)
             average_gradients(mine, wrapper.process_group)
-            wrapper._nbddp_share_buffers()
+            ddp_steps.share_buffers(wrapper)
         self._settled = False
 
     def _begin(self, this: _Pass) -> None:
@@ -191,16 +206,24 @@ class Gradients:
         self._settled = True
         if not self.held:
             self._aim = (-1, None, False)
-        if (average or (self.higher_order and wrapper.require_backward_grad_sync)) and world.world_size() > 1:
+        ours = average or (self.higher_order and wrapper.require_backward_grad_sync)
+        if ours and world.world_size() > 1:
             average_gradients([p for p in self._parameters if p.requires_grad], wrapper.process_group)
-            wrapper._nbddp_share_buffers()
-            wrapper._nbddp_drop_unfinished()
+            ddp_steps.share_buffers(wrapper)
+            if ddp_steps.unfinished_reduction(wrapper):  # it has been waiting for these gradients in vain
+                ddp_steps.reset_reducer(wrapper)
+                of_wrapper[wrapper].reducer_waits = False
         elif self._verify:
             self._verify = self.reducer_waits = False
-            wrapper._nbddp_require_reduced(after_create_graph=True)
+            if wrapper.static_graph:
+                raise RuntimeError(
+                    "With static_graph=True, DDP gives wrong gradients after a use of create_graph=True, such as a "
+                    "gradient penalty. Prepare the model with higher_order=True."
+                )
+            require_reduced(wrapper)
         self._verify = False
 
-    def _survey(self, wrapper: Replica) -> None:
+    def _survey(self, wrapper: DistributedDataParallel) -> None:
         found = [p for name, p in self.module.named_parameters() if name not in wrapper.parameters_to_ignore]
         if all(isinstance(p, nn.Parameter) for p in found):  # not so inside `functional_call`
             self._parameters = found
@@ -210,7 +233,7 @@ class Gradients:
         if hasattr(self, "norms"):
             self.norms.restore()
         self.norms: Norms = Norms(self.module, self._sync_batchnorm, self.higher_order)
-        self.suspect = False
+        self.suspect = False  # set where the parameters may have been replaced, which `_state` would not show
         if self._handles:
             _remove(self._handles)
             self._hook()
@@ -219,6 +242,15 @@ class Gradients:
         if not self._handles:
             me = weakref.ref(self)
             self._handles += [n.register_prehook(functools.partial(_at_parameter, me, n.metadata)) for n in self._nodes]
+
+
+def require_reduced(wrapper: DistributedDataParallel) -> None:
+    if complaint := ddp_steps.unfinished_reduction(wrapper):
+        raise RuntimeError(
+            "The last backward pass left some of the prepared model's parameters without a gradient, so the ranks did "
+            "not average theirs. For a gradient penalty or another use of create_graph=True, prepare the model with "
+            "higher_order=True. For a model that skips layers, prepare it with find_unused_parameters=True."
+        ) from complaint
 
 
 @uncompiled

@@ -1,4 +1,8 @@
-"""A DDP wrapper that looks like the model inside it: same attributes, methods, parameter names and state_dict keys."""
+"""A DDP wrapper that looks like the model inside it: same attributes, methods, parameter names and state_dict keys.
+
+It exists only on ranks, and is pickled as the plain model. Whatever nbddp adds to it is named `_nbddp*`, since any
+other name could hide one of the model's.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -15,51 +19,31 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp._compat.pytorch.autograd import untraced
+from nbddp._compat.pytorch.ddp_steps import SteerableDDP, model_of
+from nbddp._compat.pytorch.modules import own_parameters
 
 # DDP has attributes of these names, and so have many models.
 _CONTESTED = (
-    "device",
-    "device_ids",
-    "device_type",
-    "dim",
-    "gather",
-    "join",
-    "logger",
-    "mixed_precision",
-    "output_device",
-    "process_group",
-    "reducer",
-    "scatter",
-    "static_graph",
+    *("device", "device_ids", "device_type", "dim", "gather", "join", "logger", "mixed_precision"),
+    *("output_device", "process_group", "reducer", "scatter", "static_graph"),
 )
 _INSIDERS = ("torch.nn.parallel.", "torch.distributed.", "nbddp.")
 _DDP_GLOBALS = vars(sys.modules[DistributedDataParallel.__module__])  # it asks ten times a step: spare it the test
 # Methods of nn.Module that leave the set of parameters alone. Some are called at every step.
 _READERS = (
-    "named_",
-    "get_",
-    "parameters",
-    "buffers",
-    "children",
-    "modules",
-    "state_dict",
-    "zero_grad",
-    "train",
-    "eval",
+    *("named_", "get_", "parameters", "buffers", "children", "modules"),
+    *("state_dict", "zero_grad", "train", "eval"),
 )
 
 
-class TransparentDDP(DistributedDataParallel):
-    def _nbddp_changed(self) -> None:
-        """The model's parameters may have been replaced or converted."""
-
+class TransparentDDP(SteerableDDP):
     def _nbddp_method(self, method: Callable[..., Any]) -> Callable[..., Any]:
         """What to hand out for one of the model's own methods."""
         return method
 
     @untraced
     def __getattr__(self, name: str) -> Any:
-        model = _model_of(self)
+        model = model_of(self)
         if model is None or name.startswith(("__", "_nbddp")):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name == "module":
@@ -72,11 +56,11 @@ class TransparentDDP(DistributedDataParallel):
         if name == "require_forward_param_sync":  # DDP sets it at every step
             self.__dict__[name] = value
             return
-        model = _model_of(self)
+        model = model_of(self)
         if model is None or _is_insider(sys._getframe(1)) or _is_wrappers(self, model, name):
             super().__setattr__(name, value)
-        elif name in model._parameters and isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
-            model._parameters[name] = value  # type: ignore[assignment]  # as `functional_call` does to the model itself
+        elif name in own_parameters(model) and isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
+            own_parameters(model)[name] = value  # as `functional_call` does to the model itself
         else:
             setattr(model, name, value)
             if isinstance(value, (nn.Module, nn.Parameter)):
@@ -102,43 +86,12 @@ class TransparentDDP(DistributedDataParallel):
     @property
     @untraced
     def training(self) -> bool:
-        model = _model_of(self)
+        model = model_of(self)
         return True if model is None else model.training
 
     @training.setter
     def training(self, mode: bool) -> None:
         vars(self)["training"] = mode  # nn.Module's constructor sets it, and must not switch the model's mode
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        self.module._apply(*args, **kwargs)
-        self._nbddp_changed()
-        return self
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """Reached only as part of a larger module, whose loading is about to descend into `module`."""
-        mine = {key: state_dict.pop(key) for key in list(state_dict) if key.startswith(prefix)}
-        state_dict.update({f"{prefix}module.{key[len(prefix) :]}": value for key, value in mine.items()})
-
-
-class Indexable:
-    """For a model that is a container, such as nn.Sequential."""
-
-    module: Any
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]
-
-    def __len__(self) -> int:
-        return len(self.module)
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self.module
-
-    def __contains__(self, item: Any) -> bool:
-        return item in self.module
-
-    def __bool__(self) -> bool:
-        return True
 
 
 class _Contested:
@@ -152,7 +105,7 @@ class _Contested:
         if wrapper is None:
             return self
         name, caller = self._name, sys._getframe(1)
-        if caller.f_globals is not _DDP_GLOBALS and not _is_insider(caller) and hasattr(_model_of(wrapper), name):
+        if caller.f_globals is not _DDP_GLOBALS and not _is_insider(caller) and hasattr(model_of(wrapper), name):
             return wrapper.__getattr__(name)
         if name in wrapper.__dict__:
             return wrapper.__dict__[name]
@@ -163,24 +116,20 @@ class _Contested:
 
 
 @untraced
-def _model_of(wrapper: TransparentDDP) -> nn.Module | None:
-    modules = wrapper.__dict__.get("_modules")
-    return modules.get("module") if modules else None
-
-
-@untraced
 def _is_insider(caller: FrameType) -> bool:
     return str(caller.f_globals.get("__name__")).startswith(_INSIDERS)
 
 
 @untraced
 def _is_wrappers(wrapper: TransparentDDP, model: nn.Module, name: str) -> bool:
+    """Whether the attribute belongs to the wrapper, and not to the model."""
     if name == "training" or (name in _CONTESTED and hasattr(model, name)):
         return False
     return name in ("module", "_nbddp") or name in wrapper.__dict__ or hasattr(type(wrapper), name)
 
 
 def _delegate(name: str) -> Callable[..., Any]:
+    """A public method of nn.Module, run on the model so that no name gains the prefix `module`."""
     reads = name.startswith(_READERS)
 
     @functools.wraps(getattr(nn.Module, name))

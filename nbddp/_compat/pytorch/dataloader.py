@@ -1,0 +1,57 @@
+"""The insides of torch's DataLoader, and the patches on its DistributedSampler. Runs wherever a loader is split."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from nbddp._compat.features import Feature
+
+PERSISTENT_WORKERS = Feature(
+    "Copying a DataLoader without its workers",
+    "torch",
+    "nbddp.prepare and nbddp.shard take only loaders with persistent_workers=False",
+    probe=lambda: "_iterator" in vars(DataLoader(range(0))),  # type: ignore[arg-type]
+)
+
+
+def copy_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
+    """A copy with other settings and no workers yet. Building a new loader would need a subclass's own arguments."""
+    if loader.persistent_workers:
+        PERSISTENT_WORKERS.require()  # the original's workers would hand every rank the whole batch
+    clone = copy.copy(loader)
+    vars(clone).update(_iterator=None, **settings)  # DataLoader refuses the assignment of most of them
+    return clone
+
+
+#: Each is given the sampler and the iterator over its indices, and returns the iterator to use.
+iter_observers: list[Callable[[Any, Iterator[Any]], Iterator[Any]]] = []
+#: Each is given the sampler, before its epoch is set.
+set_epoch_observers: list[Callable[[Any], None]] = []
+
+
+def _iterate(original: Callable[..., Iterator[Any]], sampler: Any) -> Iterator[Any]:
+    indices = original(sampler)
+    for observer in iter_observers:
+        indices = observer(sampler, indices)
+    return indices
+
+
+def _set_epoch(original: Callable[..., None], sampler: Any, epoch: int) -> None:
+    for observer in set_epoch_observers:
+        observer(sampler)
+    original(sampler, epoch)
+
+
+SAMPLER_PASSES = Feature(
+    "Observing DistributedSampler",
+    "torch",
+    "the set_epoch, sampler_seed and padding guards are off",
+    patches={
+        "torch.utils.data:DistributedSampler.__iter__": _iterate,
+        "torch.utils.data:DistributedSampler.set_epoch": _set_epoch,
+    },
+)

@@ -1,0 +1,36 @@
+"""The insides of torch's batch-norm layers, for a prepared model that shares their statistics. Runs on ranks."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from nbddp._compat.features import Feature
+
+_ARGUMENTS = "input weight bias running_mean running_var eps momentum process_group world_size"
+
+BATCH_NORMS = Feature(
+    "Recognising every batch-norm layer",
+    "torch",
+    "only torch's own layers and their subclasses can share their statistics between ranks",
+    needs=("torch.nn.modules.batchnorm:_BatchNorm",),
+)
+FUSED_BATCH_NORM = Feature(
+    "Fused synchronised batch norm",
+    "torch",
+    "sharing batch statistics between GPUs is slower",
+    probe=lambda: list(inspect.signature(fused_batch_norm().forward).parameters)[1:] == _ARGUMENTS.split(),
+)
+
+
+def is_batch_norm(layer: nn.Module) -> bool:
+    if BATCH_NORMS.holds:
+        return isinstance(layer, nn.modules.batchnorm._BatchNorm)
+    return isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm)
+
+
+def fused_batch_norm() -> Any:
+    """The autograd function behind nn.SyncBatchNorm, for CUDA tensors. Ask `FUSED_BATCH_NORM` first."""
+    return nn.modules._functions.SyncBatchNorm
