@@ -72,11 +72,14 @@ class Feature:
     def notice(self) -> str:
         return f"{self.name} does not work with this release of {self.library} ({self.fault}). Without it, {self.loss}."
 
-    def install(self) -> None:
-        """Make all of its patches or none, for the life of the process. A second call does nothing."""
+    def install(self, patches: Mapping[str, Callable[..., Any]] | None = None) -> None:
+        """Make all of its patches or none, for the life of the process. A second call does nothing.
+
+        `patches` are for replacements that need the caller's state. The row lists their targets among its needs.
+        """
         if not self._installed:
             self._installed = True
-            self._patch(self.patches)
+            self._patch({**self.patches, **(patches or {})})
 
     @contextlib.contextmanager
     def patched(self, patches: Mapping[str, Callable[..., Any]]) -> Iterator[None]:

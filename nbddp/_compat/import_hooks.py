@@ -1,4 +1,7 @@
-"""Runs a function when a library is imported, so that a rank can adapt to libraries without importing them."""
+"""Runs a function when a library is imported, so that a rank can adapt to libraries without importing them.
+
+Each function runs once, just after the module's own code and before its importer goes on.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Runs a cell's source in the rank's namespace, as IPython would."""
+"""Runs a cell's source in the rank's namespace, as IPython would.
+
+It may be run a few statements at a time, so that memory is freed between them. The cell's code cannot tell.
+"""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import logging
 import os
 import socket
 import sys
@@ -22,7 +23,10 @@ from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File, LocalChannel
 from nbddp._rank import startup
 
+_log = logging.getLogger(__name__)
 _FILES_PER_RANK = 5
+#: In a throwaway child: the pipe for its result, which the ranks that it forks must close.
+_reply: list[File] = []
 
 
 def main(fd: str) -> None:
@@ -44,18 +48,22 @@ def _serve(channel: LocalChannel, message: m.Message, files: list[File]) -> None
         before = dict(os.environ)
         os.environ.update(message.env)
         for name in message.modules:
-            with contextlib.suppress(Exception):  # the rank that needs it will say what is wrong
+            try:
                 importlib.import_module(name)
+            except Exception:  # the rank that needs it will say what is wrong
+                _log.debug("could not preload %s", name, exc_info=True)
         os.environ.clear()
         os.environ.update(before)
-        if (inventory := _inventory()).unclean:
+        inventory = _inventory()
+        if inventory.unclean:
             channel.send(inventory)
 
 
 def _fork_ranks(specs: list[m.RankSpec], files: list[File]) -> list[int]:
     pids = []
     for index, spec in enumerate(specs):
-        if not (pid := os.fork()):
+        pid = os.fork()
+        if pid == 0:
             own = files[index * _FILES_PER_RANK : (index + 1) * _FILES_PER_RANK]
             fds = [os.dup(file.fd) for file in own]
             for file in (*files, *_reply):
@@ -65,13 +73,11 @@ def _fork_ranks(specs: list[m.RankSpec], files: list[File]) -> list[int]:
     return pids
 
 
-_reply: list[File] = []
-
-
 def _in_child(work: Callable[[], Any]) -> Any:
     """The result of `work`, which runs in a process that is then thrown away."""
     read, write = os.pipe()
-    if not (pid := os.fork()):
+    pid = os.fork()
+    if pid == 0:
         os.close(read)
         _reply.append(File(write))
         _exit_after(lambda: os.write(write, msgspec.json.encode(work())))

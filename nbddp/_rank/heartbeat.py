@@ -1,26 +1,30 @@
-"""The thread that tells the kernel, a few times a second, how a rank's cell is going. It sleeps between cells."""
+"""The thread that tells the kernel, a few times a second, how a rank's cell is going. It sleeps between cells.
+
+It only looks: it never waits for the GPU, and makes no CUDA call while a graph is captured.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import threading
 import time
-from collections.abc import Callable
 
+from nbddp._compat import progress_bars
 from nbddp._compat.pytorch import cuda
 from nbddp._protocol import messages as m
 from nbddp._rank.distributed import wait_probe
-from nbddp._rank.frontend import progress_bars
 from nbddp._rank.frontend.console import Console
 from nbddp._rank.gpu.rescue import Rescue
+from nbddp._rank.interrupts import Interrupts
 from nbddp._training import metrics
 
+_log = logging.getLogger(__name__)
 _EVERY = 0.2
 
 
 class Heartbeat:
-    def __init__(self, rank: int, console: Console, is_ending: Callable[[], bool], rescue: Rescue) -> None:
-        self._rank, self._console, self._is_ending, self._rescue = rank, console, is_ending, rescue
+    def __init__(self, rank: int, console: Console, interrupts: Interrupts, rescue: Rescue) -> None:
+        self._rank, self._console, self._interrupts, self._rescue = rank, console, interrupts, rescue
         self._probe = wait_probe.Probe()
         self._active = threading.Event()
         self._cell = 0
@@ -40,12 +44,14 @@ class Heartbeat:
     def _run(self) -> None:
         while self._active.wait():
             time.sleep(_EVERY)
-            self._active.clear()
+            self._active.clear()  # before the look at the state, or a cell that begins just then would be slept through
             if self._console.state not in ("done", "failed"):
                 self._active.set()
-            # The main thread changes what is being looked at. A sample that trips over that is simply dropped.
-            with self._sending, contextlib.suppress(RuntimeError, KeyError, ValueError, AttributeError, TypeError):
-                self._console.send(self._status())
+            try:
+                with self._sending:
+                    self._console.send(self._status())
+            except (RuntimeError, KeyError, ValueError, AttributeError, TypeError):
+                _log.debug("a sample was dropped", exc_info=True)  # the main thread changes what is being looked at
 
     def _status(self) -> m.Status:
         console = self._console
@@ -54,7 +60,7 @@ class Heartbeat:
             self._cell, self._rate, self._logged = status.cell, None, (time.monotonic(), metrics.steps())
             self._probe.reset()
         if status.state in ("running", "breakpoint", "input"):
-            status.stack, wait = self._probe.sample(self._is_ending() and cuda.on_gpu())
+            status.stack, wait = self._probe.sample(self._is_ending_on_gpu())
             if wait and status.state == "running":
                 status.state, status.wait = "waiting", wait
         if status.state in ("waiting", "returning", "done", "failed"):
@@ -63,12 +69,15 @@ class Heartbeat:
         status.bars = [m.printable(text) for text in progress_bars.texts()]
         status.progress, rate = progress_bars.progress()
         status.rate = rate or self._logging_rate()
-        if self._is_ending() and cuda.on_gpu():
+        if self._is_ending_on_gpu():
             working = "the work that is queued on its GPU" if self._probe.gpu_is_working() else ""
             status.gpu_work = "a copy of its GPU's memory" if self._rescue.busy else working
         with cuda.looking() as allowed:
             status.metrics = metrics.take(wait=False) if allowed or not cuda.on_gpu() else {}
         return status
+
+    def _is_ending_on_gpu(self) -> bool:
+        return self._interrupts.ending == self._console.cell and cuda.on_gpu()
 
     def _logging_rate(self) -> float | None:
         now, steps = time.monotonic(), metrics.steps()

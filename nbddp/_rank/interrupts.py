@@ -2,6 +2,7 @@
 
 It lands in the user's code, and never in nbddp's bookkeeping, in a change of mode or in an optimizer's update. And it
 lands only on a GPU that has run dry and been mended, so that `except` and `finally` never see garbage.
+Most of this runs in signal handlers, so it logs nothing.
 """
 
 from __future__ import annotations
@@ -19,31 +20,31 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-import torch
 from torch.utils.data import get_worker_info
 
+from nbddp._compat.pytorch.optim import is_updating
 from nbddp._protocol.conventions import INSIST, NUDGE
+from nbddp._rank.gpu.rescue import Rescue
 
+#: A stop that cannot land is put off for a moment: this often for a change of mode, and as often as an update needs.
 _MOMENT, _MOST_PUT_OFF = 0.005, 20
 #: How long a SIGINT from outside waits for the kernel to say that it had the same one.
 _WORD_FROM_KERNEL = 0.5
 #: Code that swallows the stop gets this many more, this far apart.
 _MOST_INSISTED, _INSIST_EVERY = 2, 0.5
+#: A main thread that has run no signal handler for this long is taken to be blocked.
 _TO_ANSWER = 1.0
-_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 
 
 class Interrupts:
-    def __init__(self, faults: int) -> None:
-        #: Waits for the GPU, and mends it if it was aborted.
-        self.settle: Callable[[], None] = lambda: None
-        self.needs_mending: Callable[[], bool] = lambda: False
-        #: Called for an insistent stop that lands outside the user's code.
-        self.otherwise: Callable[[], None] = lambda: None
-        #: Ends the cell from under code that will not end. It does not return.
-        self.abandon: Callable[[Any], None] = lambda frame: None
+    def __init__(
+        self, faults: int, rescue: Rescue, abandon: Callable[[Any], None], outside_cell: Callable[[], None]
+    ) -> None:
+        """`abandon` ends the cell from under code that will not end, and does not return. `outside_cell` is called
+        for an insistent stop that lands outside the user's code."""
+        self._rescue, self._abandon, self._outside_cell = rescue, abandon, outside_cell
         #: The latest cell that the kernel is ending, and the latest that it has told to raise, or to end at any cost.
-        self.ending = self.stopped = self._forced = 0
+        self.ending = self._stopped = self._forced = 0
         #: The cell is running, and the main thread is not in nbddp's bookkeeping just now.
         self._running = self._open = False
         self._cell = self._put_off = self._insisted = 0
@@ -64,7 +65,7 @@ class Interrupts:
     def allow(self, cell: int) -> None:
         self._running = self._open = True
         self._cell, self._put_off, self._insisted = cell, 0, 0
-        if self.stopped == cell:  # the signal came before the cell had begun
+        if self._stopped == cell:  # the signal came before the cell had begun
             raise KeyboardInterrupt
 
     def forbid(self) -> None:
@@ -83,21 +84,19 @@ class Interrupts:
 
     def interrupt(self, cell: int) -> None:
         """By SIGINT, so that a handler of the user's sees it."""
-        self.ending = self.stopped = cell
+        self.ending = self._stopped = cell
         _signal_main(signal.SIGINT)
 
     def force(self, cell: int) -> None:
         self._forced, self._answered = cell, False
         self._nudge(self._insist)
-        timer = threading.Timer(_TO_ANSWER, self._take_over)
-        timer.daemon = True
-        timer.start()
+        _after(_TO_ANSWER, self._take_over)
 
     def _take_over(self) -> None:
         """The main thread is in a call that no signal ends. If that has let go of the GIL, its state can be had."""
         if self._open and not self._answered:
             self._taken_over = True
-            self.abandon(sys._current_frames()[threading.main_thread().ident or 0])
+            self._abandon(sys._current_frames()[threading.main_thread().ident or 0])
 
     def have_mended(self) -> None:
         """The main thread mends the GPU before it does anything else, whatever the cell has done with SIGINT."""
@@ -121,15 +120,13 @@ class Interrupts:
 
     def _later(self, seconds: float, handler: Callable[[Any], None]) -> None:
         cell = self._cell
-        timer = threading.Timer(seconds, self._nudge, [lambda f: handler(f) if self._cell == cell else None])
-        timer.daemon = True
-        timer.start()
+        _after(seconds, lambda: self._nudge(lambda frame: handler(frame) if self._cell == cell else None))
 
     def _on_sigint(self, signum: int, frame: Any) -> None:
         if os.getpid() != self._pid:
             if get_worker_info() is None:  # a loader ends its own workers, and fails if they go first
                 raise KeyboardInterrupt
-        elif self._open and (self.stopped == self._cell or not self._kernel_had_it_too()):
+        elif self._open and (self._stopped == self._cell or not self._kernel_had_it_too()):
             self._raise(frame)
 
     def _kernel_had_it_too(self) -> bool:
@@ -142,15 +139,15 @@ class Interrupts:
     def _raise(self, frame: Any) -> None:
         if not self._open:
             return
-        if is_updating(frame) or (self._put_off < _MOST_PUT_OFF and _is_switching_modes(frame)):
-            self._put_off += not is_updating(frame)
-            self._later(_MOMENT, self._raise_once)
-            return
-        self._settle_and_raise()
+        if not is_updating(frame):
+            if self._put_off >= _MOST_PUT_OFF or not _is_switching_modes(frame):
+                self._settle_and_raise()
+            self._put_off += 1
+        self._later(_MOMENT, self._raise_once)
 
     def _settle_and_raise(self) -> NoReturn:
         with self.forbidden():
-            self.settle()
+            self._rescue.settle()
         raise KeyboardInterrupt
 
     def _raise_once(self, frame: Any) -> None:
@@ -158,21 +155,28 @@ class Interrupts:
             self._raise(frame)
 
     def _mend(self, frame: Any) -> None:
-        if self._open and self.needs_mending():
+        if self._open and self._rescue.is_due:
             self._settle_and_raise()  # what the interrupted call returned may be garbage
 
     def _insist(self, frame: Any) -> None:
         """Code that is dealing with the stop may take its time. Code that has swallowed it is ended."""
         if not self._running:
-            self.otherwise()
+            self._outside_cell()
             return
         self._later(_INSIST_EVERY, lambda frame: self._insist(frame) if self._running else None)
-        if not self._open or (self._forced != self._cell and (_is_cleaning_up() or is_updating(frame))):
+        may_take_its_time = self._forced != self._cell and (_is_cleaning_up() or is_updating(frame))
+        if not self._open or may_take_its_time:
             return
         self._insisted += 1
         if self._insisted > _MOST_INSISTED:
-            self.abandon(frame)
+            self._abandon(frame)
         self._raise(frame)
+
+
+def _after(seconds: float, call: Callable[[], None]) -> None:
+    timer = threading.Timer(seconds, call)
+    timer.daemon = True
+    timer.start()
 
 
 def _signal_main(signum: int) -> None:
@@ -180,6 +184,7 @@ def _signal_main(signum: int) -> None:
 
 
 def involves(error: BaseException | None, kinds: Any) -> bool:
+    """Whether it is one of these, or was raised while one of them was being handled."""
     for _ in range(10):
         if error is None or isinstance(error, kinds):
             return error is not None
@@ -189,19 +194,6 @@ def involves(error: BaseException | None, kinds: Any) -> bool:
 
 def _is_cleaning_up() -> bool:
     return involves(sys.exc_info()[1], KeyboardInterrupt)
-
-
-def is_optimizer_code(frame: Any) -> bool:
-    return bool(frame.f_code.co_filename.startswith(_OPTIMIZERS))
-
-
-def is_updating(frame: Any) -> bool:
-    """Raising here would leave half of the parameters a step ahead. That is not so in a step's closure."""
-    for caller, _ in traceback.walk_stack(frame) if frame else ():
-        if caller.f_code.co_name == "wrapper" and is_optimizer_code(caller):
-            given = (*caller.f_locals.get("args", ())[1:], *caller.f_locals.get("kwargs", {}).values())
-            return not (torch.is_grad_enabled() and any(map(callable, given)))
-    return False
 
 
 def _is_switching_modes(frame: Any) -> bool:

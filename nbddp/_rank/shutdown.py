@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import ctypes
 import gc
 import io
+import logging
 import os
-import threading
-import weakref
 from collections.abc import Callable
 from typing import NoReturn
 
+from nbddp._compat.interpreter import join_threads, run_exit_functions
 
-def disown_inherited() -> None:
-    """The fork server's temporary folders and the like are also those of its next ranks."""
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.atexit = False
+_log = logging.getLogger(__name__)
 
 
 def leave(drop_variables: Callable[[], None]) -> NoReturn:
+    _log.debug("leaving")
     # Files come first too, in case a later step never ends. Dropping the variables closes those with a trailer.
-    for step in (_flush, _join_threads, atexit._run_exitfuncs, _flush, drop_variables, gc.collect, _flush):
-        with contextlib.suppress(Exception):  # the later ones may still save something
+    for step in (_flush, join_threads, run_exit_functions, _flush, drop_variables, gc.collect, _flush):
+        try:
             step()
+        except Exception:  # the later ones may still save something
+            _log.debug("%s failed", step.__name__, exc_info=True)
     os._exit(0)
-
-
-def _join_threads() -> None:
-    if threading.current_thread() is threading.main_thread():  # or it would wait for a main thread that is stuck
-        threading._shutdown()  # type: ignore[attr-defined]
 
 
 def _flush() -> None:
     for obj in gc.get_objects():
-        if io.IOBase in type(obj).__mro__ or type(obj).__module__ == "_io":
+        if io.IOBase in type(obj).__mro__ or type(obj).__module__ == io.FileIO.__module__:
             with contextlib.suppress(Exception):  # it is closed, or cannot be written to
                 obj.flush()
     ctypes.CDLL(None).fflush(None)

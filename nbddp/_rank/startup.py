@@ -1,4 +1,7 @@
-"""How a process becomes a rank, whether it was forked or is a fresh interpreter."""
+"""How a process becomes a rank, whether it was forked or is a fresh interpreter.
+
+It imports no torch until the defaults below are set, and ties the rank to its supervisor's life before anything slow.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,9 @@ def load() -> Any:
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     import threadpoolctl
-    import torch._dynamo  # noqa: F401  # DDP and the optimizers import it, which takes seconds
+    import torch
+
+    torch.compiler.disable(lambda: None)  # imports Dynamo, as DDP and the optimizers would, which takes seconds
 
     from nbddp._rank import rank
 
@@ -62,8 +67,9 @@ def become_rank(spec: m.RankSpec, fds: list[int], forked: bool = True) -> None:
     blas = load()
     import torch
 
+    from nbddp._compat import interpreter
     from nbddp._compat.pytorch import cuda
-    from nbddp._rank import rank, shutdown
+    from nbddp._rank import rank
 
     if forked and spec.device != "cpu" and cuda.in_bad_fork():
         for fd in fds:
@@ -78,7 +84,7 @@ def become_rank(spec: m.RankSpec, fds: list[int], forked: bool = True) -> None:
     gc.enable()
     os.environ.update(spec.env)
     if forked:
-        shutdown.disown_inherited()
+        interpreter.disown_finalizers()
     if sys.platform == "linux":  # only a forked loader worker knows the notebook's classes
         multiprocessing.set_start_method("fork", force=True)
     if "OMP_NUM_THREADS" not in os.environ:

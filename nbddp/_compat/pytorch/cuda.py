@@ -7,8 +7,7 @@ a cell may have made another one current, and a side thread starts with GPU 0.
 from __future__ import annotations
 
 import contextlib
-import os
-import pickle
+import logging
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -17,13 +16,49 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _host
-from nbddp._compat.patching import around
-from nbddp._objects.buffers import blobs, devices
+from nbddp._compat.features import Feature
+
+_log = logging.getLogger(__name__)
 
 #: While one thread captures a CUDA graph, a CUDA call from any other fails, and spoils the capture.
 _capturing = False
 _looking = threading.RLock()
 _side_streams: list[Any] = []
+
+
+def _begin_capture(original: Any, *args: Any, **kwargs: Any) -> None:
+    global _capturing
+    with _looking:
+        original(*args, **kwargs)
+        _capturing = True
+
+
+def _end_capture(original: Any, *args: Any, **kwargs: Any) -> None:
+    global _capturing
+    try:
+        original(*args, **kwargs)
+    finally:
+        _capturing = False
+
+
+CAPTURES = Feature(
+    "Keeping out of a CUDA graph's capture",
+    "torch",
+    "capturing a CUDA graph on a rank may fail",
+    patches={"torch.cuda:CUDAGraph.capture_begin": _begin_capture, "torch.cuda:CUDAGraph.capture_end": _end_capture},
+)
+BAD_FORKS = Feature(
+    "Noticing that CUDA started before a fork",
+    "torch",
+    'ranks fail to start after importing a library that starts CUDA, unless `DDPMagics.start_method` is "spawn"',
+    needs=["torch.cuda:_is_in_bad_fork"],
+)
+NCCL_ABORT = Feature(
+    "Aborting NCCL",
+    "torch",
+    "a rank that is blocked in a collective has to be killed",
+    needs=["torch.distributed.distributed_c10d:_abort_process_group"],
+)
 
 
 def survey() -> tuple[int, bool]:
@@ -35,7 +70,7 @@ def survey() -> tuple[int, bool]:
 
 
 def in_bad_fork() -> bool:
-    return bool(getattr(torch.cuda, "_is_in_bad_fork", bool)())
+    return BAD_FORKS.holds and bool(torch.cuda._is_in_bad_fork())
 
 
 def backends() -> list[str]:
@@ -58,8 +93,7 @@ def claim(device: str) -> str:
     # Now, since making one may wait for a GPU that is stuck. torch hands out the same 32 streams of a priority again
     # and again, so this has one that neither NCCL nor FSDP uses.
     _side_streams.append(torch.cuda.Stream(device, priority=-2))
-    around(torch.cuda.CUDAGraph, "capture_begin", _begin_capture)
-    around(torch.cuda.CUDAGraph, "capture_end", _end_capture)
+    CAPTURES.install()
     return str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))
 
 
@@ -74,21 +108,6 @@ def free_memory() -> int:
 def make_current() -> None:
     if on_gpu():
         torch.cuda.set_device(_own())
-
-
-def _begin_capture(original: Any, *args: Any, **kwargs: Any) -> None:
-    global _capturing
-    with _looking:
-        original(*args, **kwargs)
-        _capturing = True
-
-
-def _end_capture(original: Any, *args: Any, **kwargs: Any) -> None:
-    global _capturing
-    try:
-        original(*args, **kwargs)
-    finally:
-        _capturing = False
 
 
 def is_capturing() -> bool:
@@ -143,16 +162,6 @@ def reaches(tensor: torch.Tensor) -> bool:
     return tensor.device == _own() or (tensor.is_cpu and (tensor.is_pinned() or getattr(tensor, "is_paged", False)))
 
 
-def read(storage: Any) -> Iterator[torch.Tensor]:
-    """By plain copies. They need neither a kernel, whose first use can wait for the whole GPU, nor GPU memory."""
-    return (part.to("cpu", copy=True) for part in devices.as_bytes(storage).split(blobs.CHUNK))
-
-
-def write(storage: Any, parts: list[torch.Tensor]) -> None:
-    for target, part in zip(devices.as_bytes(storage).split(blobs.CHUNK), parts, strict=True):
-        target.copy_(part)
-
-
 def release_cache() -> None:
     if on_gpu():
         with contextlib.suppress(RuntimeError):
@@ -161,20 +170,12 @@ def release_cache() -> None:
 
 def abort_nccl() -> None:
     """Afterwards torch.distributed has no groups at all. If this fails or hangs, a blocked rank is killed."""
-    with contextlib.suppress(RuntimeError, ValueError):
+    try:
         make_current()
-        dist.distributed_c10d._abort_process_group()
-
-
-def nccl_trace(entries: bool) -> dict[str, Any]:
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
-    with looking() as allowed, contextlib.suppress(RuntimeError):  # it queries events
-        return dict(pickle.loads(dump(entries, False, False))) if dump and allowed else {}
-    return {}
-
-
-def records_starts() -> bool:
-    return os.environ.get("TORCH_NCCL_ENABLE_TIMING") != "0"
+        if NCCL_ABORT.holds:
+            dist.distributed_c10d._abort_process_group()
+    except (RuntimeError, ValueError):
+        _log.debug("aborting NCCL failed", exc_info=True)
 
 
 def _generator() -> torch.Generator:

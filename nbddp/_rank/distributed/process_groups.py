@@ -1,46 +1,46 @@
 """A rank's process groups: making them, breaking them to free a blocked rank, and making them again.
 
 The pool owns the default group. A cell's own `init_process_group` and `destroy_process_group` leave it as it is.
+Once groups are made again, the user's objects hold the new ones. Only the main thread makes groups; any may abort them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
-import inspect
+import logging
 import os
 import pickle
 import socket
-from datetime import timedelta
+from collections.abc import Mapping
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
-from torch.distributed import distributed_c10d as c10d
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from nbddp import _host
-from nbddp._compat.patching import around
-from nbddp._compat.pytorch import cpp_log, cuda, flight_recorder, wrappers
+from nbddp._compat.pytorch import cuda, wrappers
+from nbddp._compat.pytorch.distributed import c10d, cpp_log, flight_recorder
+from nbddp._compat.pytorch.distributed.c10d import FOREVER
 from nbddp._errors import NbddpError
 from nbddp._integrations import sagemaker
 from nbddp._objects.relink import relink
 from nbddp._objects.table import Entry, Table
 from nbddp._protocol import messages as m
-from nbddp._rank.distributed import collective_hooks
 
-#: A timeout breaks a group for good, and a rank may sit at a breakpoint for days. nbddp keeps its own deadlines.
-_FOREVER = timedelta(days=365)
-_UNUSED_TAG = 0x6E62
-_init, _destroy = c10d.init_process_group, c10d.destroy_process_group
+_log = logging.getLogger(__name__)
+#: torch's own, before `Groups` replaces them.
+_init, _destroy = dist.init_process_group, dist.destroy_process_group
 
 
 class Groups:
     def __init__(self, spec: m.RankSpec) -> None:
         self._spec = spec
         self._server: Any = None
+        #: This rank's connection to the store that the ranks met at. An abort closes it.
+        self.store: Any = None
         self._address = ("", 0)
         self._backend = ""
         self._world_size = spec.world_size
@@ -52,15 +52,7 @@ class Groups:
         #: The groups' counts when the cell began, and its NCCL calls if they were aborted.
         self._counts_before: dict[str, int] = {}
         self._aborted_calls: dict[str, m.Calls] = {}
-        modules: tuple[Any, ...] = (dist, c10d)
-        for module in modules:
-            module.init_process_group = functools.wraps(_init)(lambda *a, **k: self._init_again(*a, **k))
-            module.destroy_process_group = _destroy_subgroup
-        c10d._get_default_timeout = lambda backend: _FOREVER
-        # The default group is bound to its GPU, so `new_group` would split it, and hang unless every rank took part
-        # in that. Under torchrun, code need not: only a group's members may call it, or its backend may be gloo.
-        c10d._get_split_source = lambda pg: None
-        around(c10d, "_new_process_group_helper", _make_group)
+        c10d.adapt_group_making(self._init_again)
         if spec.nodes == 1:
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
@@ -73,7 +65,7 @@ class Groups:
         listener = socket.create_server((self._spec.address, 0), backlog=1024)
         port: int = listener.getsockname()[1]
         self._server = TCPStore(
-            self._spec.address, port, None, True, _FOREVER, wait_for_workers=False, master_listen_fd=listener.detach()
+            self._spec.address, port, None, True, FOREVER, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return port
 
@@ -82,6 +74,7 @@ class Groups:
             self.abort()
             if dist.is_initialized():
                 _destroy()
+            self.store = None
         self._backend, self._world_size, self._address = order.backend, order.world_size, (order.address, order.port)
         self.broken = False
         flight_recorder.begin_generation()
@@ -89,11 +82,9 @@ class Groups:
         sagemaker.load(order.backend)
         if order.plugin and order.backend not in dist.Backend.backend_list:
             dist.Backend.register_backend(order.backend, *pickle.loads(order.plugin))
-        store = TCPStore(order.address, order.port, None, False, _FOREVER, wait_for_workers=False)
+        self.store = store = TCPStore(order.address, order.port, None, False, FOREVER, wait_for_workers=False)
         options = cuda.group_options(order.backend)
-        _init(
-            order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=_FOREVER, **options
-        )
+        _init(order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=FOREVER, **options)
         self._test()
         self._silence.close()
         _replay(order.groups, self._spec.rank)
@@ -101,8 +92,11 @@ class Groups:
         if order.world_size == self._spec.world_size:
             self._replace_former(table)
         for wrapper in wrappers.live_wrappers():
-            with contextlib.suppress(RuntimeError):  # its subgroup is gone; using it will say so
+            try:
                 wrappers.rewrap(wrapper)
+            except RuntimeError:  # its subgroup is gone; using it will say so
+                _log.debug("a DDP wrapper was left with its old group", exc_info=True)
+        _log.debug("joined %d ranks over %s, with %d subgroups", order.world_size, order.backend, len(order.groups))
 
     def _test(self) -> None:
         """A first collective, so that a pool that cannot communicate fails now and not in the user's code."""
@@ -112,7 +106,7 @@ class Groups:
             raise RuntimeError(f"a test all-reduce over {self._world_size} ranks gave {ones.item()}")
 
     def _replace_former(self, table: Table) -> None:
-        swaps = [(self._former[name], group) for group, name in c10d._world.pg_names.items() if name in self._former]
+        swaps = [(self._former[name], group) for group, name in c10d.groups().items() if name in self._former]
         self._former = {}
         for old, new in swaps:
             if key := table.keys.get(id(old)):
@@ -143,7 +137,7 @@ class Groups:
 
     @property
     def uses_nccl(self) -> bool:
-        return any("nccl" in str(dist.get_backend(group)) for group in list(c10d._world.pg_names))
+        return any("nccl" in str(dist.get_backend(group)) for group in c10d.groups())
 
     def abort(self) -> None:
         """Free every blocked collective on this rank. Safe on a side thread, and to repeat."""
@@ -152,11 +146,12 @@ class Groups:
         uses_nccl, self._aborted_calls = self.uses_nccl, self.calls()
         self.broken = True
         self._silence.enter_context(cpp_log.silenced())  # its threads print a C++ stack for each error that this causes
-        groups = dict(c10d._world.pg_names)
+        groups = c10d.groups()
+        _log.debug("aborting the groups %s", list(groups.values()))
         self._former = {name: group for group, name in groups.items()} | self._former
         for group in groups:
-            if "gloo" in str(dist.get_backend(group)) or _is_built_on_gloo(group):
-                _close_gloo(group)
+            if c10d.uses_gloo(group):
+                c10d.close_gloo(group)
         _close_store_connections(self._address)
         if uses_nccl:
             cuda.abort_nccl()
@@ -170,44 +165,45 @@ class Groups:
             return self._aborted_calls
         counts = self.counts()
         found: dict[str, m.Calls] = {
-            name: m.Calls(tuple(c10d._world.pg_group_ranks[group]), counts[name], {})
-            for group, name in list(c10d._world.pg_names.items())
+            name: m.Calls(c10d.members(group), counts[name], {})
+            for group, name in c10d.groups().items()
             if dist.get_backend(group) == "nccl"
         }
-        for operation in flight_recorder.gpu_operations() if counts != self._counts_before else ():
+        if counts == self._counts_before:
+            return found  # reading the record takes milliseconds
+        for operation in flight_recorder.gpu_operations():
             calls, number = found.get(operation.group), operation.sequence
-            if calls and not operation.point_to_point and self._counts_before.get(operation.group, 0) < number:
-                calls.latest.update({number: operation.call} if number <= calls.count else {})
-                if operation.pending and calls.aborted_from is None:
-                    calls.aborted_from = number
+            if not calls or operation.point_to_point or number <= self._counts_before.get(operation.group, 0):
+                continue
+            if number <= calls.count:
+                calls.latest[number] = operation.call
+            if operation.pending and calls.aborted_from is None:
+                calls.aborted_from = number
         return found
 
     def counts(self) -> dict[str, int]:
         """How much each group has been used. Ranks that stopped in step with each other have the same counts."""
-        counts = {"groups made": c10d._world.group_count}
-        groups: dict[Any, str] = dict(c10d._world.pg_names)
-        for group, name in groups.items():
-            try:
-                counts[name] = group._get_sequence_number_for_group()
-            except RuntimeError:  # this backend keeps none, so the ranks must not be taken to agree
-                counts[name] = -self._spec.rank
-        return counts
+        found = {name: c10d.collectives_issued(group) for group, name in c10d.groups().items()}
+        made = c10d.groups_made()
+        found["unseen subgroups" if made is None else "groups made"] = made
+        # Where there is no count, the ranks must not be taken to agree.
+        return {name: -self._spec.rank if count is None else count for name, count in found.items()}
 
     def _subgroups(self) -> list[m.Group]:
         return sorted(
-            m.Group(name, tuple(c10d._world.pg_group_ranks[group]), str(dist.get_backend(group)))
-            for group, name in c10d._world.pg_names.items()
-            if group is not dist.group.WORLD and group in c10d._world.pg_group_ranks
+            m.Group(name, c10d.members(group), str(dist.get_backend(group)))
+            for group, name in c10d.groups().items()
+            if group is not dist.group.WORLD and c10d.members(group)
         )
 
     def changed_subgroups(self) -> list[m.Group] | None:
-        if not dist.is_initialized() or (groups := self._subgroups()) == self._reported:
+        groups = self._subgroups() if dist.is_initialized() else self._reported
+        if groups == self._reported:
             return None
         self._reported = groups
         return groups
 
-    def _init_again(self, *args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(_init).bind(*args, **kwargs).arguments
+    def _init_again(self, given: Mapping[str, Any]) -> None:
         for name, actual in (("world_size", self._world_size), ("rank", self._spec.rank)):
             if given.get(name) not in (None, -1, actual):
                 raise NbddpError(
@@ -222,50 +218,15 @@ class Groups:
             )
 
 
-def _make_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-    given = inspect.signature(original).bind(*args, **kwargs).arguments
-    members = given["global_ranks_in_group"]
-    if members and "nccl" in str(given["backend"]) and dist.get_rank() in members:
-        collective_hooks.meet_members(given["store"], given["group_name"], members)
-    return original(*args, **kwargs)
-
-
 def _replay(groups: list[m.Group], rank: int) -> None:
     """Make subgroups again under their old names, which device meshes look them up by."""
-    name_group = c10d._process_group_name
-    try:
-        for group in groups:
-            # The groups of one `split_group` may share a name, which torch refuses even to a rank that is no member.
-            name = group.name if rank in group.members else f"not in {group.name}"
-            c10d._process_group_name = lambda *_, name=name, **__: name
-            dist.new_group(list(group.members), backend=group.backend)
-    finally:
-        c10d._process_group_name = name_group
+    for group in groups:
+        # The groups of one `split_group` may share a name, which torch refuses even to a rank that is no member.
+        name = group.name if rank in group.members else f"not in {group.name}"
+        c10d.new_group_named(name, group.members, group.backend)
     # Names to come must be new. The others are hashes, from torch 2.14 of a count that only the old ranks knew.
     numbers = [int(group.name) for group in groups if group.name.isdigit()]
-    c10d._world.group_count = 1 + max(numbers, default=0) + 1000 * (len(groups) - len(numbers))
-
-
-@functools.wraps(_destroy)
-def _destroy_subgroup(group: Any = None) -> None:
-    if group is not None and group is not dist.group.WORLD:
-        _destroy(group)
-
-
-def _is_built_on_gloo(group: Any) -> bool:
-    try:
-        return isinstance(group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
-    except (RuntimeError, AttributeError):
-        return False
-
-
-def _close_gloo(group: Any) -> None:
-    """gloo's `abort` frees nothing, but a receive that times out closes the group's connections."""
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with contextlib.suppress(RuntimeError):
-                receive = flight_recorder.plain_recv(group, [torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-                receive.wait(timedelta(milliseconds=1))
+    c10d.set_groups_made(1 + max(numbers, default=0) + 1000 * (len(groups) - len(numbers)))
 
 
 def _close_store_connections(address: tuple[str, int]) -> None:

@@ -1,4 +1,4 @@
-"""Looks at the main thread from the side: where it is, and whether it is blocked in communication.
+"""Looks at a rank's main thread from the side: where it is, and whether it is blocked in communication.
 
 A rank counts as waiting only when its stack has stood still between two samples and no collective has moved.
 """
@@ -15,13 +15,12 @@ import time
 import traceback
 from collections import deque
 from types import CodeType, FrameType
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
-from nbddp._compat.pytorch import cuda, flight_recorder, wrappers
+from nbddp._compat.pytorch import cuda, wrappers
+from nbddp._compat.pytorch.distributed import c10d, flight_recorder
 from nbddp._protocol.messages import Frame, Wait
 from nbddp._rank.distributed import collective_hooks
 from nbddp._rank.frontend import tracebacks
@@ -31,7 +30,6 @@ _COMMUNICATING = (f"{_TORCH}/distributed/", f"{_TORCH}/nn/parallel/")
 _MAYBE_COMMUNICATING = (f"{_TORCH}/autograd/", f"{_TORCH}/_ops.py")
 _SYNCHRONIZING = (f"{_TORCH}/cuda/", f"{_TORCH}/accelerator/")
 _EXCHANGES = frozenset({"send", "recv", "isend", "irecv", "batch_isend_irecv"})
-_MAKING_A_GROUP = frozenset({"_new_process_group_helper", "_store_based_barrier"})
 _IDLE = 0.05  # of one core
 #: Elements a second. NCCL spins while it waits, so only time tells a large collective from one that is stuck.
 _SLOWEST_LINK = 1e7
@@ -61,20 +59,20 @@ class Probe:
         wall, thread, process = (now - before for now, before in zip(times, self._times, strict=True))
         progress = flight_recorder.progress()
         position = (id(top), top.f_code, top.f_lasti, progress.mark)
-        still, self._position, self._times = position == self._position, position, times
-        self._moved = self._moved if still else times[0]
-        file = top.f_code.co_filename
-        certain = file.startswith(_COMMUNICATING) or _is_wait_call(top.f_code, top.f_lasti)
-        certain |= top.f_code is finish_collectives.__code__
-        possible = progress.on_host and file.startswith(_MAYBE_COMMUNICATING)
+        still = position == self._position
+        self._position, self._times = position, times
+        if not still:
+            self._moved = times[0]
+        certain = _is_communicating(top)
+        possible = progress.on_host and top.f_code.co_filename.startswith(_MAYBE_COMMUNICATING)
         wait = None
         if still and dist.is_initialized():
             blocked = certain or (possible and thread < wall * _IDLE)
-            wait = _wait_on_host(top, blocked, process < wall * _IDLE) or _wait_on_gpu(
-                top, times[0] - self._moved, ending
-            )
-        # NCCL's host never waits in a collective, so where it is says nothing of which rank is late.
-        in_collective = progress.on_gpu or (progress.on_host and certain) if cuda.on_gpu() else certain
+            wait = _wait_on_host(top, blocked, idle=process < wall * _IDLE)
+            wait = wait or _wait_on_gpu(top, times[0] - self._moved, ending)
+        in_collective = certain
+        if cuda.on_gpu():  # NCCL's host never waits in a collective, so where it is says nothing of which rank is late
+            in_collective = progress.on_gpu or (progress.on_host and certain)
         self._waited.append(in_collective or possible or wait is not None)
         return tracebacks.stack_of(top), wait
 
@@ -89,17 +87,25 @@ def finish_collectives() -> None:
     """An asynchronous collective that no other rank joins would otherwise pair up with one of the next cell's."""
     pause = 0.00005
     while flight_recorder.progress().on_host:
-        time.sleep(pause := min(pause * 2, 0.1))
+        pause = min(pause * 2, 0.1)
+        time.sleep(pause)
         if pause < 0.001:  # the record lags a little behind the collective, and reading all of it takes milliseconds
             continue
-        groups: dict[str, Any] = {name: group for group, name in c10d._world.pg_names.items()}
-        pending = (o for o in flight_recorder.operations() if o.pending and not o.point_to_point and o.group in groups)
-        if not any(o.sequence <= groups[o.group]._get_sequence_number_for_group() for o in pending):
+        # An entry with a number that its group has yet to reach is from an earlier group of the same name.
+        reached = {name: c10d.collectives_issued(group) or 0 for group, name in c10d.groups().items()}
+        pending = (o for o in flight_recorder.operations() if o.pending and not o.point_to_point and o.group in reached)
+        if not any(operation.sequence <= reached[operation.group] for operation in pending):
             return
 
 
+def _is_communicating(top: FrameType) -> bool:
+    code = top.f_code
+    in_torch = code.co_filename.startswith(_COMMUNICATING)
+    return in_torch or code is finish_collectives.__code__ or _is_wait_call(code, top.f_lasti)
+
+
 def issued() -> dict[str, dict[int, str]]:
-    found: dict[str, dict[int, str]] = {name: {} for name in list(c10d._world.pg_names.values())}
+    found: dict[str, dict[int, str]] = {name: {} for name in c10d.groups().values()}
     for operation in flight_recorder.operations():
         if not operation.point_to_point and operation.group in found:
             found[operation.group][operation.sequence] = operation.call
@@ -107,8 +113,7 @@ def issued() -> dict[str, dict[int, str]]:
 
 
 def _members(name: str) -> tuple[int, ...]:
-    groups = (group for group, known in list(c10d._world.pg_names.items()) if known == name)
-    return tuple(c10d._world.pg_group_ranks.get(next(groups, None), ()))  # type: ignore[arg-type]
+    return next((c10d.members(group) for group, known in c10d.groups().items() if known == name), ())
 
 
 def _wait_on_host(top: FrameType, blocked: bool, idle: bool) -> Wait | None:
@@ -117,13 +122,9 @@ def _wait_on_host(top: FrameType, blocked: bool, idle: bool) -> Wait | None:
         if frame.f_code is collective_hooks.Strict.wait_for_others.__code__:
             name = frame.f_locals["group"].group_name
             return Wait(frame.f_locals["operation"], name, _members(name), idle=idle)
-    if top.f_code is collective_hooks.meet_members.__code__:
-        return Wait("new_group", "", tuple(top.f_locals["members"]), idle=idle)
-    in_c10d = top.f_code.co_filename == c10d.__file__
-    # From torch 2.14, the backend is made one call further in.
-    if in_c10d and (making := [frame for frame in frames[:3] if frame.f_code.co_name in _MAKING_A_GROUP]):
-        members = making[0].f_locals.get("global_ranks_in_group") or range(dist.get_world_size())
-        return Wait("new_group", "", tuple(members), idle=idle)
+    if members := c10d.group_being_made(frames):
+        return Wait("new_group", "", members, idle=idle)
+    in_c10d = top.f_code.co_filename == c10d.SOURCE_FILE
     if in_c10d and top.f_code.co_name == "monitored_barrier":  # made of sends and receives, which leave no record
         name = (top.f_locals.get("group") or dist.group.WORLD).group_name  # type: ignore[union-attr]
         return Wait("monitored_barrier", name, _members(name), idle=idle)
@@ -132,12 +133,13 @@ def _wait_on_host(top: FrameType, blocked: bool, idle: bool) -> Wait | None:
     exchanging = in_c10d and top.f_code.co_name in _EXCHANGES
     unfinished = [operation for operation in flight_recorder.operations() if operation.pending]
     on_host = [operation for operation in unfinished if not operation.on_gpu and not exchanging]
-    if on_host and not (first := on_host[0]).point_to_point:
+    if on_host and not on_host[0].point_to_point:
+        first = on_host[0]
         detail = _purpose(frames, first.name)
         return Wait(first.name, first.group, _members(first.group), first.sequence, (), detail, idle)
     awaiting = idle and _is_wait_call(top.f_code, top.f_lasti) and not unfinished
-    if collective_hooks.last_exchange and (on_host or exchanging or awaiting):
-        operation, group, peer = collective_hooks.last_exchange[0]
+    if c10d.last_exchange and (on_host or exchanging or awaiting):
+        operation, group, peer = c10d.last_exchange[0]
         exact = in_c10d or len(on_host) == 1
         peers = () if peer is None else (peer,)
         return Wait(operation, group, _members(group), 0, peers, "" if exact else "asynchronous", idle and not on_host)
@@ -153,7 +155,7 @@ def _needs_gpu(top: FrameType, waiting_files: tuple[str, ...]) -> bool:
 def _wait_on_gpu(top: FrameType, seconds: float, ending: bool) -> Wait | None:
     """NCCL blocks the GPU's queue, and the host then waits wherever it next needs a result."""
     # A barrier synchronizes too. Once the cell is ending, nobody will join a collective on another stream either.
-    held_up = ending or _needs_gpu(top, (*_SYNCHRONIZING, c10d.__file__))
+    held_up = ending or _needs_gpu(top, (*_SYNCHRONIZING, c10d.SOURCE_FILE))
     inside = [o for o in flight_recorder.gpu_operations() if o.pending and o.reached] if held_up else []
     if not inside:
         return None
@@ -161,9 +163,8 @@ def _wait_on_gpu(top: FrameType, seconds: float, ending: bool) -> Wait | None:
     idle = seconds > sum(map(math.prod, first.shapes)) / _SLOWEST_LINK
     if first.point_to_point:
         peers = () if first.peer is None else members[first.peer : first.peer + 1]
-        return Wait(
-            first.name, first.group, members, 0, peers, "" if peers and not inside[1:] else "asynchronous", idle
-        )
+        exact = peers and len(inside) == 1
+        return Wait(first.name, first.group, members, 0, peers, "" if exact else "asynchronous", idle)
     detail = _purpose([frame for frame, _ in traceback.walk_stack(top)], first.name)
     if not detail and first.name == "all_reduce" and wrappers.live_wrappers():
         detail = "training"  # the host has long left the call, so whether it was DDP's cannot be seen

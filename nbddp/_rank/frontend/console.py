@@ -1,9 +1,10 @@
-"""A rank's line to the user: notices, displays, warnings, and questions that wait for an answer."""
+"""A rank's line to the user: notices, displays, warnings, and questions that wait for an answer.
+
+Only the rank's own process sends, and only once it is connected. Displays and printed lines keep their order.
+"""
 
 from __future__ import annotations
 
-import builtins
-import getpass
 import os
 import queue
 import sys
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbddp import _host
+from nbddp._compat import features, interpreter
 from nbddp._protocol import messages as m
 
 
@@ -21,27 +23,31 @@ class NoInput(EOFError):
 
 
 class Console(_host.Host):
-    def __init__(self, device: str, send: Callable[[m.Message], None]) -> None:
+    def __init__(self, device: str | None) -> None:
         super().__init__()
         self.device = device
         self.cell = 0
         self.state: m.State = "starting"
         self.answers: queue.SimpleQueue[m.Answer] = queue.SimpleQueue()
         self.shown = threading.Semaphore(0)
-        self._send = send
-        self._pid = os.getpid()
+        self._pid: int | None = None
         self._asking = threading.RLock()
 
     @property
     def connected(self) -> bool:
-        """False in a loader worker or another forked child."""
+        """False in the fork server, and in a loader worker or another forked child."""
         return os.getpid() == self._pid
 
     def install(self) -> None:
         _host.current = self
-        builtins.input = lambda prompt="": self.ask(str(prompt), "input")
-        getpass.getpass = lambda prompt="Password: ", stream=None, **_: self.ask(str(prompt), "password")
+        interpreter.replace_input(self.ask)
         warnings.showwarning = self._warn
+
+    def connect(self, send: Callable[[m.Message], None]) -> None:
+        """Every rank tells of the features that were missed until here, and the kernel says each of them once."""
+        self._send, self._pid, self._said = send, os.getpid(), set()
+        for feature in features.missed():
+            self.notice(feature.notice)
 
     def begin(self, cell: int) -> None:
         self.cell = cell
@@ -55,7 +61,8 @@ class Console(_host.Host):
     def notice(self, text: str) -> None:
         if text not in self._said:
             self._said.add(text)
-            self.send(m.Notice(m.printable(text), self.cell))
+            # The kernel drops a notice from a cell that has ended, but always says one from cell 0.
+            self.send(m.Notice(m.printable(text), 0 if self.state in ("done", "failed") else self.cell))
 
     def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
         self.send(m.Evidence(self.cell, key, value, if_same, if_different))

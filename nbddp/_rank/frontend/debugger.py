@@ -1,4 +1,7 @@
-"""pdb on a rank, with its prompt in the notebook. The kernel decides which rank gets a prompt at a breakpoint."""
+"""pdb on a rank, with its prompt in the notebook. The kernel decides which rank gets a prompt at a breakpoint.
+
+Stepping never leads into nbddp, and no breakpoint or trace function outlives its cell.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,13 @@ import bdb
 import pdb
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
 
-import torch.distributed as dist
-
-from nbddp._compat.import_hooks import when_imported
+from nbddp._compat import interpreter
+from nbddp._compat.pytorch.distributed import c10d
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
 from nbddp._rank.frontend.console import Console, NoInput
@@ -73,9 +76,9 @@ class _Pdb(pdb.Pdb):
             caller = caller.f_back
         return caller is not None and super().stop_here(frame)
 
-    def _cmdloop(self) -> None:
+    def cmdloop(self, intro: Any = None) -> None:
         try:
-            self.cmdloop()  # pdb's own would swallow the stop button
+            super().cmdloop(intro)
         finally:
             self._terminal.send_rest()
 
@@ -99,6 +102,7 @@ class Debugger:
         self._console, self._rank = console, rank
         self._terminal = _Terminal(console, need)
         self._pdb: _Pdb | None = None
+        self._visits: Counter[str] = Counter()
         #: The breakpoints that this rank passes by in this cell. The empty place stands for all.
         self.passable: set[str] = set()
 
@@ -109,18 +113,12 @@ class Debugger:
         def breakpoint(rank: int = 0, skip: int = 0, timeout_s: int = 0) -> None:
             """`torch.distributed.breakpoint`, with its prompt in the notebook."""
             place = _place(sys._getframe(1))
-            skipped[place] = skipped.get(place, 0) + 1
-            if rank == self._rank and skipped[place] > skip:
+            self._visits[place] += 1
+            if rank == self._rank and self._visits[place] > skip:
                 self._stop(sys._getframe(1), chosen=True)
 
-        skipped: dict[str, int] = {}
-        self._skipped = skipped
-        set_trace.__module__, set_trace.__qualname__ = "pdb", "set_trace"
-        breakpoint.__module__, breakpoint.__qualname__ = "torch.distributed", "breakpoint"
-        sys.breakpointhook = pdb.set_trace = set_trace
-        dist.breakpoint = breakpoint
-        for module in ("IPython.core.debugger", "ipdb", "ipdb.__main__"):
-            when_imported(module, lambda debugger: setattr(debugger, "set_trace", set_trace))
+        interpreter.replace_set_trace(set_trace)
+        c10d.replace_breakpoint(breakpoint)
 
     def reset(self) -> None:
         if self._pdb is not None:
@@ -128,7 +126,7 @@ class Debugger:
             self._pdb.clear_all_breaks()
             self._pdb.forget()
         self._pdb = None
-        self._skipped.clear()
+        self._visits.clear()
 
     def _stop(self, frame: FrameType, chosen: bool, header: str | None = None) -> None:
         place = _place(frame)

@@ -15,13 +15,12 @@ from traitlets.config import Config
 
 from nbddp._errors import NbddpError
 
-#: Set by the rank: takes a display's kind, data, metadata and id.
-Publish = Callable[[Any, dict[str, Any], dict[str, Any], str], None]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class _Publisher(DisplayPublisher):
-    send: Publish
+    #: Set by the rank: takes a display's kind, data, metadata and id.
+    send: Callable[[Any, dict[str, Any], dict[str, Any], str], None]
 
     def publish(self, data: Any, metadata: Any = None, source: Any = None, **options: Any) -> None:  # type: ignore[override,unused-ignore]
         display_id = (options.get("transient") or {}).get("display_id", "")

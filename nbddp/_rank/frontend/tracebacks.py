@@ -1,4 +1,4 @@
-"""Exceptions and stacks as data, with the user's frames alone."""
+"""A rank's exceptions and stacks as data of bounded size, with the user's frames alone. No exception is pickled."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MOST_FRAMES = 12
 _LONGEST_TEXT = 20_000
 
 
-def user_frames(stack: Iterable[tuple[FrameType, int | None]]) -> list[Frame]:
+def _user_frames(stack: Iterable[tuple[FrameType, int | None]]) -> list[Frame]:
     places = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in stack]
     places = [place for place in places if not is_library_file(place[0])]
     if len(places) > _MOST_FRAMES:  # runaway recursion
@@ -32,13 +32,13 @@ def _context(file: str, line: int) -> tuple[tuple[int, str], ...]:
 
 
 def stack_of(frame: FrameType) -> list[Frame]:
-    return user_frames(reversed(list(traceback.walk_stack(frame))))
+    return _user_frames(reversed(list(traceback.walk_stack(frame))))
 
 
 def failure_of(error: BaseException, depth: int = 0) -> Failure:
     try:
         text = str(error)
-    except Exception:
+    except Exception:  # the user's `__str__` may raise anything
         text = "<its message cannot be printed>"
     members = getattr(error, "exceptions", ()) if "ExceptionGroup" in type(error).__name__ else ()
     text = "\n".join([text, *map(str, getattr(error, "__notes__", ())), *(f"  {member!r}" for member in members)])
@@ -48,7 +48,7 @@ def failure_of(error: BaseException, depth: int = 0) -> Failure:
     return Failure(
         type(error).__name__,
         printable(text),
-        user_frames(traceback.walk_tb(error.__traceback__)),
+        _user_frames(traceback.walk_tb(error.__traceback__)),
         failure_of(cause, depth + 1) if cause is not None and depth < 3 else None,
         error.__cause__ is not None,
         _unused_parameters(error, text),
@@ -58,9 +58,11 @@ def failure_of(error: BaseException, depth: int = 0) -> Failure:
 def _unused_parameters(error: BaseException, text: str) -> str:
     """DDP gives their indices, and only the rank can turn those into names."""
     indices = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", text)
-    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)) if indices else ()
+    if indices is None:
+        return ""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
     wrapper = next((owner for owner in owners if isinstance(owner, DistributedDataParallel)), None)
-    if indices is None or wrapper is None:
+    if wrapper is None:
         return ""
     ignored = wrapper.parameters_to_ignore
     names = [name for name, p in wrapper.module.named_parameters() if p.requires_grad and name not in ignored]

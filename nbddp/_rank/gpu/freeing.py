@@ -6,14 +6,11 @@ An object is let go once nothing but the table holds it. One with changes to rep
 from __future__ import annotations
 
 import sys
-import threading
-from collections.abc import Callable, Iterable
-from itertools import compress
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
-from nbddp._compat.patching import around
+from nbddp._compat.pytorch.use_counts import is_held_by_torch
 from nbddp._objects.buffers import devices
 from nbddp._objects.kinds import dtensors, tensors
 from nbddp._objects.scan import Scan
@@ -47,11 +44,14 @@ class Releasing:
     def release(self, names: Iterable[str]) -> None:
         """After a statement, which may have deleted or rebound these names."""
         entries = self._table.entries
-        pending = [ref for name in names if (e := entries.get(name)) and e.record for ref in e.record.refs]
-        pending += compress((key for key, _ in self._watched), (_held_once(entry) for _, entry in self._watched))
+        pending: list[Key] = []
+        for entry in map(entries.get, names):
+            pending += entry.record.refs if entry and entry.record else ()
+        pending += [key for key, watched in self._watched if _held_once(watched)]
         dropped = False
         while pending:
-            entry = entries.get(key := pending.pop())
+            key = pending.pop()
+            entry = entries.get(key)
             if isinstance(key, str) or not entry or not entry.record or not _held_once(entry):
                 continue
             scan = Scan(self._table, 0)
@@ -66,7 +66,7 @@ class Releasing:
                 self.adrift.add(key)
             if entries.get(key) is not entry:
                 entry.obj, dropped = None, True
-            del scan, entry
+            del scan, entry  # they hold the objects whose references are counted next
         if dropped:
             self._watched = [(key, entry) for key, entry in self._watched if entries.get(key) is entry]
 
@@ -74,27 +74,13 @@ class Releasing:
         """`zero_grad` must free the last cell's gradients, and does so in the middle of a statement."""
         table = self._table
         for entry in list(table.entries.values()):
-            if isinstance(entry.obj, torch.nn.Parameter) and (grad := entry.obj.grad) is not None and grad.is_cuda:
+            grad = entry.obj.grad if isinstance(entry.obj, torch.nn.Parameter) else None
+            if grad is not None and grad.is_cuda:
                 dense = tensors.is_ordinary(grad) and not dtensors.is_shard(grad) and tensors.is_readable(grad)
                 parts = [grad, grad.untyped_storage()] if dense else [grad]
                 keys = [key for part in parts if (key := table.keys.get(id(part)))]
                 table.drop(keys)
                 self.released += keys
-
-
-def after_conversions(then: Callable[[torch.nn.Module], None]) -> None:
-    """After `Module.to` and its like. Inside a function or a loop, the end of the statement may be hours away."""
-    busy = threading.Lock()
-
-    def convert(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-        if busy.locked() or threading.current_thread() is not threading.main_thread():
-            return original(module, *args, **kwargs)  # it calls itself for each part of the module
-        with busy:
-            converted = original(module, *args, **kwargs)
-            then(module)
-        return converted
-
-    around(torch.nn.Module, "_apply", convert)
 
 
 def _references(entry: Entry) -> int:
@@ -104,9 +90,5 @@ def _references(entry: Entry) -> int:
 _ONE_HOLDER = _references(Entry([], None))
 
 
-def _held_once(entry: Any) -> bool:
-    if _references(entry) > _ONE_HOLDER:
-        return False
-    if isinstance(entry.obj, torch.UntypedStorage):
-        return bool(torch._C._storage_Use_Count(entry.obj._cdata) == 1)
-    return not torch.is_tensor(entry.obj) or bool(getattr(entry.obj, "_use_count", int)() == 1)
+def _held_once(entry: Entry) -> bool:
+    return _references(entry) <= _ONE_HOLDER and not is_held_by_torch(entry.obj)

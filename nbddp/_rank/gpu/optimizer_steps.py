@@ -54,20 +54,19 @@ class Steps:
     def _after(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling() and not cuda.is_capturing() and optimizer in self._marks:
             marks = self._marks[optimizer]
-            marks.append(Mark(cuda.event_now(), marks[-1].number + 1, *_host_state(optimizer)))
-            self.queued.pop(id(optimizer), None)
-            self.queued[id(optimizer)] = marks[-1].number
-            self._after_step(marks[-1].number == 1 or marks[-1].entries > marks[-2].entries)
+            last = marks[-1]
+            mark = Mark(cuda.event_now(), last.number + 1, *_host_state(optimizer))
+            marks.append(mark)
+            self.queued.pop(id(optimizer), None)  # so that it goes to the end
+            self.queued[id(optimizer)] = mark.number
+            self._after_step(mark.number == 1 or mark.entries > last.entries)
 
     def parameters(self) -> Iterator[torch.Tensor]:
         return (p for optimizer in list(self._marks) for group in optimizer.param_groups for p in group["params"])
 
     def finished(self) -> dict[Any, Mark]:
         """Each optimizer's last step that the GPU has made. It can be called from a side thread."""
-        return {
-            optimizer: next((mark for mark in list(marks)[::-1] if not mark.event or mark.event.query()), marks[0])
-            for optimizer, marks in list(self._marks.items())
-        }
+        return {optimizer: _last_passed(list(marks)) for optimizer, marks in list(self._marks.items())}
 
     def rewind(self, finished: dict[Any, Mark]) -> int:
         """Undo what the host did in later steps, and return how many those were."""
@@ -77,6 +76,10 @@ class Steps:
             _rewind(optimizer, mark)
             self.queued[id(optimizer)] = mark.number
         return undone
+
+
+def _last_passed(marks: list[Mark]) -> Mark:
+    return next((mark for mark in reversed(marks) if not mark.event or mark.event.query()), marks[0])
 
 
 def _on_host(count: Any) -> bool:

@@ -10,32 +10,37 @@ all of that run, on garbage. But until then it has not run, and the GPU's memory
 
 Garbage that is used as an index breaks CUDA for good. The rank then reports from its copy (`salvage`) and is replaced.
 
-Nothing is trusted by default: memory that could not be read in time is spoilt too.
+Nothing is trusted by default: memory that could not be read in time is spoilt too. A signal handler may call `mend`,
+so that logs nothing; the cell's report has its outcome.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import logging
 import math
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import xxhash
 
-from nbddp._compat.pytorch import cuda, flight_recorder, wrappers
-from nbddp._objects.buffers import devices
+from nbddp._compat.pytorch import cuda, use_counts, wrappers
+from nbddp._compat.pytorch.distributed import flight_recorder
+from nbddp._objects.buffers import blobs, devices
 from nbddp._objects.kinds import dtensors, tensors
 from nbddp._protocol.messages import Condition
 from nbddp._rank.gpu.optimizer_steps import Mark, Steps
 from nbddp._resources import free_memory
 from nbddp._training import metrics
+
+_log = logging.getLogger(__name__)
 
 #: A driver may not let a side stream through. Reading is given up when no chunk has come for this long.
 _PATIENCE = 3.0
@@ -80,7 +85,7 @@ class Rescue:
     def _take_census(self, state_grew: bool) -> None:
         """After a step: note what exists, since only that can be put back. It is rationed by the time that it takes."""
         began = time.monotonic()
-        self._census_due |= state_grew
+        self._census_due = self._census_due or state_grew
         last, took = self._last_census
         if began - last >= took / (_CENSUS_WHEN_DUE if self._census_due else _CENSUS_OTHERWISE):
             self.note(_live())
@@ -95,21 +100,26 @@ class Rescue:
 
     def around(self, abort: Callable[[], None], have_mended: Callable[[], None]) -> None:
         """Abort once the GPU is stuck or has no collective left. `have_mended` gets the main thread to `settle`."""
-        image = None
+        image = None if flight_recorder.NCCL_RECORD.holds else _Image()  # with no record, nothing can be trusted
         while image is None:
             latest, operations = _latest_call(), flight_recorder.gpu_operations()
-            if (stuck := _first_unfinished(operations)) and stuck.reached:
+            stuck = _first_unfinished(operations)
+            if stuck and stuck.reached:
+                _log.debug("the GPU is stuck in %s, number %d: reading its memory", stuck.call, stuck.sequence)
                 read = self._read_in_time(stuck)
-                image = read if _first_unfinished(flight_recorder.gpu_operations()) == stuck else None
+                if _first_unfinished(flight_recorder.gpu_operations()) == stuck:  # or the GPU has moved on meanwhile
+                    image = read
             elif stuck or (cuda.has_queued_work() and not any(o.pending for o in operations)):
                 time.sleep(_POLL)  # what the GPU is working on counts as finished work, however long it takes
             else:
+                _log.debug("no collective is pending on the GPU, so an abort spoils nothing")
                 break
         if image:
             self._expect_garbage(image, have_mended)
         abort()
         if image is None and _latest_call() != latest:  # the main thread slipped one in
             self._expect_garbage(_Image(), have_mended)
+            _log.debug("a collective was queued during the abort, so the GPU's memory is not trusted")
 
     def _expect_garbage(self, image: _Image, have_mended: Callable[[], None]) -> None:
         metrics.distrust_gpu()
@@ -124,9 +134,13 @@ class Rescue:
             chunks = image.chunks
             reader.join(_PATIENCE)
         self.busy = False
-        return _Image(dict(image.read), image.steps)  # whatever it reads from now on may be from after the abort
+        in_time = _Image(dict(image.read), image.steps)  # whatever it reads from here on may be from after the abort
+        kept = sum(parts is not None for _, parts in in_time.read.values())
+        _log.debug("copied %d of %d storages (gave up: %s)", kept, len(in_time.read), reader.is_alive())
+        return in_time
 
     def _read(self, image: _Image, stuck: flight_recorder.Operation) -> None:
+        """What it has not read by an error stays unread, and so will count as spoilt."""
         room = free_memory() // (2 * int(os.environ["LOCAL_WORLD_SIZE"]))
         with contextlib.suppress(RuntimeError), cuda.on_side_stream():
             image.steps = self.steps.finished()
@@ -137,11 +151,13 @@ class Rescue:
             frozen = _storages(t for t in exposed if isinstance(t, torch.nn.Parameter) and not t.requires_grad)
             for storage in sorted(_storages(exposed) - skipped, key=lambda s: (s in frozen, s.nbytes())):
                 keep = self._has_a_value(storage) and storage.nbytes() <= room
-                room -= storage.nbytes() * keep
+                if keep:
+                    room -= storage.nbytes()
                 digest, parts = xxhash.xxh3_128(), []
-                for part in cuda.read(storage):
+                for part in _chunks(storage):
                     digest.update(part.numpy().data)
-                    parts += [part] * keep
+                    if keep:
+                        parts.append(part)
                     image.chunks += 1
                 image.read[storage] = digest.digest(), parts if keep else None
 
@@ -185,12 +201,12 @@ class Rescue:
             if parts is None or sum(map(len, parts)) != storage.nbytes():
                 self.spoilt.add(storage)
             else:
-                cuda.write(storage, parts)
+                _write(storage, parts)
         for tensor in _live():  # such a gradient is of a step that was never made
             if tensor.is_leaf and tensor.grad is not None and not changed.isdisjoint(_storages([tensor.grad])):
                 tensor.grad = None
         if not self.spoilt.isdisjoint(_storages(self._weights())):
-            return
+            return  # left as it is, for `%ddp pull`
         _blank(filter(self._is_new_garbage, exposed))
         self.condition = Condition.REWOUND if undone or changed.difference(self.spoilt) else Condition.CLEAN
 
@@ -206,7 +222,7 @@ class Rescue:
             if parts is None or sum(map(len, parts)) != storage.nbytes():
                 self.spoilt.add(storage)
             elif storage.device.type == "cpu":
-                cuda.write(storage, parts)
+                _write(storage, parts)
             else:
                 copies[storage] = torch.cat(parts)
                 parts.clear()
@@ -267,7 +283,7 @@ def _exposed(candidates: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _storages(found: Iterable[Any]) -> set[Any]:
-    local = (t._local_tensor if dtensors.is_shard(t) else t for t in found)
+    local = (use_counts.local_shard(t) if dtensors.is_shard(t) else t for t in found)
     return {t.untyped_storage() for t in local if tensors.is_ordinary(t) and tensors.is_readable(t)}
 
 
@@ -277,8 +293,18 @@ def _blank(spoilt: Iterable[torch.Tensor]) -> None:
             tensor.detach().fill_(math.nan if tensor.is_floating_point() else 0)
 
 
+def _chunks(storage: Any) -> Iterator[torch.Tensor]:
+    """By plain copies. They need neither a kernel, whose first use can wait for the whole GPU, nor GPU memory."""
+    return (part.to("cpu", copy=True) for part in devices.as_bytes(storage).split(blobs.CHUNK))
+
+
+def _write(storage: Any, parts: list[torch.Tensor]) -> None:
+    for target, part in zip(devices.as_bytes(storage).split(blobs.CHUNK), parts, strict=True):
+        target.copy_(part)
+
+
 def _digest(storage: Any) -> bytes:
     digest = xxhash.xxh3_128()
-    for part in cuda.read(storage):
+    for part in _chunks(storage):
         digest.update(part.numpy().data)
     return digest.digest()

@@ -1,10 +1,13 @@
-"""A rank's side of the shared variables: it takes the notebook's changes, and reports its own."""
+"""Keeps a rank's variables in step with the notebook's: it takes the notebook's changes, and reports its own.
+
+Changes are taken all or none. A report has every name that the cell rebound, and all that changed in what its roots
+reach; the bulk bytes stay here until the kernel fetches them.
+"""
 
 from __future__ import annotations
 
 import gc
 import importlib.util
-import inspect
 import linecache
 import os
 import sys
@@ -18,13 +21,15 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from nbddp._compat.pytorch import cuda, wrappers
 from nbddp._objects import refusals
 from nbddp._objects.buffers import blobs
-from nbddp._objects.kinds import code, dtensors, models
+from nbddp._objects.kinds import models
 from nbddp._objects.patch import Patch
 from nbddp._objects.scan import Scan, import_submodules, source_texts
 from nbddp._objects.table import UNBOUND, Namespace, Table
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File
-from nbddp._protocol.records import Changes, Key, Kind, Trait, decode_changes, encode_changes
+from nbddp._protocol.records import Changes, Key, Kind, decode_changes, encode_changes
+from nbddp._rank.distributed.replicas import replicated
+from nbddp._rank.frontend import tracebacks
 from nbddp._rank.gpu.freeing import Releasing
 
 
@@ -33,10 +38,13 @@ class Variables:
         sys.meta_path.append(_Located)
         self.namespace = namespace
         self.table = Table(namespace, in_notebook=False)
-        self.scan: Scan | None = None
+        #: The scan for a report, while it runs.
+        self._scan: Scan | None = None
         #: There is garbage in cycles worth a collection, once the rank is idle.
-        self.untidy = False
+        self._untidy = False
+        #: The id of each variable's value when the cell began.
         self._before: dict[str, int] = {}
+        #: By digest: the bulk bytes of the last report, which the kernel may fetch.
         self._sources: dict[bytes, blobs.Source] = {}
         self.releasing = Releasing(self.table)
         self._epoch = self._supplies = 0
@@ -97,22 +105,27 @@ class Variables:
         value = self.namespace.variables.get(name, UNBOUND)
         return self._before.get(name, id(UNBOUND)) == id(value)
 
-    def report(self, roots: Iterable[str], attributes: set[str], is_spoilt: Callable[[Any], bool]) -> bytes:
+    def _rebound(self) -> set[str]:
+        """The variables that the cell has bound or deleted. `_exit_code` is the shell's, set by each `!command`."""
         names = {name for name, _ in self._before.items() ^ self._identities().items() if not self.is_untouched(name)}
-        names = {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
+        return {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
+
+    def report(self, roots: Iterable[str], attributes: set[str], is_spoilt: Callable[[Any], bool]) -> bytes:
+        names = self._rebound()
         self._epoch += 1
         self.releasing.end()
-        self.scan = scan = Scan(self.table, self._epoch)
+        self._scan = scan = Scan(self.table, self._epoch)
         try:
             scan.visit(sorted(names.union(roots, self._supplied)), also_former=True)
             scan.visit(sorted(self.releasing.adrift & self.table.entries.keys(), key=str), also_former=True)
             if scan.blind:
                 scan.visit(list(self.table.entries), also_former=True)
         finally:
-            self.scan, self.releasing.adrift = None, set()
+            self._scan, self.releasing.adrift = None, set()
         refusals.spread_failures(scan)
         changed = scan.changes()
-        changed = refusals.without_orphans(scan, changed) if scan.failures else changed
+        if scan.failures:
+            changed = refusals.without_orphans(scan, changed)
         scan.commit(changed)
         for key in scan.objects:
             if isinstance(key, str) and key in self.table.entries:
@@ -122,34 +135,16 @@ class Variables:
         released, self.releasing.released = self.releasing.released, []
         submodules, sources = scan.submodules(attributes), source_texts(changed.values())
         changes = Changes(list(changed.items()), inline, submodules=submodules, sources=sources, released=released)
-        changes.replicas = self._replicas(scan)
+        changes.replicas = replicated(self.table, scan)
         if cuda.on_gpu():
             changes.spoilt = [key for key in changed if isinstance(key, int) and is_spoilt(scan.objects[key])]
             changes.spoilt += (k for k, why in scan.failures.items() if isinstance(k, int) and "CUDA error" in why)
         return encode_changes(changes)
 
-    def _replicas(self, scan: Scan) -> list[int]:
-        """The tensors that DDP keeps equal, with the optimizers and schedulers over them."""
-        live = [wrapper for wrapper in wrappers.live_wrappers() if id(wrapper) in self.table.keys]
-        partial = {id(w.module) for w in wrappers.live_wrappers() if w.process_group.size() != _world_size()}
-        tensors: set[int] = set()
-        for module in (*(wrapper.module for wrapper in live), *wrappers.wrapped_lately):
-            ignored = getattr(module, "_ddp_params_and_buffers_to_ignore", ())
-            named = (*module.named_parameters(), *module.named_buffers()) if id(module) not in partial else ()
-            tensors.update(id(t) for name, t in named if name not in ignored and not dtensors.is_shard(t))
-            # Moving a module gives it new buffers, so which tensors it has is part of what the ranks agree on.
-            tables = (table for part in module.modules() for table in (part._parameters, part._buffers) if table)
-            tensors |= {id(table) for table in tables if all(t is None or id(t) in tensors for t in table.values())}
-        if not tensors:
-            return []
-        trainable = [scan.objects[key] for key, record in scan.records.items() if record.traits & Trait.TRAINABLE]
-        for obj in sorted(trainable, key=lambda obj: not isinstance(obj, torch.optim.Optimizer)):
-            if isinstance(obj, torch.optim.Optimizer) and not hasattr(obj, "process_group"):
-                if all(id(p) in tensors for group in obj.param_groups for p in group["params"]):
-                    tensors.add(id(obj))
-            elif isinstance(obj, torch.optim.lr_scheduler.LRScheduler) and id(vars(obj).get("optimizer")) in tensors:
-                tensors.add(id(obj))
-        return sorted(key for key in map(self.table.keys.get, tensors) if key in scan.records and key is not None)
+    def interrupt_pickling(self) -> None:
+        """A stop must end even a `__getstate__` that hangs. That object then stays here, and the rest go back."""
+        if self._scan and self._scan.current is not None and tracebacks.stack_of(sys._getframe()):
+            raise InterruptedError("pickling it was stopped")
 
     def fetch(self, order: m.Fetch) -> tuple[m.Fetched, list[File]]:
         sources = self._sources
@@ -167,19 +162,21 @@ class Variables:
     def forget(self, keys: Iterable[Key]) -> None:
         self._sources = {}
         for key in keys:
+            entry = self.table.entries.get(key)
             if isinstance(key, str):
-                self.namespace.set(key, UNBOUND) if ":" not in key else None
-            elif (entry := self.table.entries.get(key)) and entry.record:
-                self.untidy |= entry.record.kind in (Kind.OBJECT, Kind.WRAPPER, Kind.OPAQUE, Kind.CLASS)
+                if ":" not in key:
+                    self.namespace.set(key, UNBOUND)
+            elif entry and entry.record and entry.record.kind in (Kind.OBJECT, Kind.WRAPPER, Kind.OPAQUE, Kind.CLASS):
+                self._untidy = True
         self.table.drop(keys)
 
     def drop_all(self) -> None:
         self.forget([*self.table.entries, *self.namespace.user_names()])
 
     def tidy(self) -> None:
-        if self.untidy:
+        if self._untidy:
             gc.collect()
-        self.untidy = False
+        self._untidy = False
         cuda.release_cache()
 
     def _follow_moves(self) -> None:
@@ -208,21 +205,6 @@ class _Located:
         return importlib.util.spec_from_file_location(name, file) if os.path.exists(file) else None
 
 
-def _world_size() -> int:
-    """From the environment, since an aborted NCCL group is gone from torch.distributed altogether."""
-    return int(os.environ["WORLD_SIZE"])
-
-
 def remember_source(file: str, text: str) -> None:
     """Tracebacks, pdb, `inspect` and Triton read a cell's source from here."""
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
-
-
-def find_notebook_classes() -> None:
-    """`inspect` looks for a class in its module's file, and the notebook has none."""
-    getfile = inspect.getfile
-
-    def getfile_or_cell(object: Any) -> str:
-        return (code.class_source(object) if isinstance(object, type) else "") or getfile(object)
-
-    inspect.getfile = getfile_or_cell
