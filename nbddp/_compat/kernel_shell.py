@@ -1,4 +1,4 @@
-"""What the kernel must know of its IPython shell that IPython keeps private. `shell` is None in a script."""
+"""What the kernel needs of the insides of IPython, ipykernel and ipywidgets. `shell` is None in a script."""
 
 from __future__ import annotations
 
@@ -28,6 +28,17 @@ POST_MORTEM = Feature(
     "only %ddp debug opens that rank's frames",
     needs=["IPython.core.interactiveshell:InteractiveShell.debugger"],
 )
+CSS_CLASSES = Feature(
+    "The dashboard's layout",
+    "ipywidgets",
+    "the dashboard is unstyled while a cell runs",
+    needs=["ipywidgets:DOMWidget._dom_classes"],
+)
+
+
+def css_classes(*names: str) -> dict[str, Any]:
+    """Arguments for a widget's constructor. `add_class` would cost a message each."""
+    return {"_dom_classes": names} if CSS_CLASSES.holds else {}
 
 
 def can_ask(shell: Any) -> bool:

@@ -1,4 +1,7 @@
-"""The stop button. While nbddp works, a press is counted, and it raises only where that is known to be safe."""
+"""The stop button. While nbddp works, a press is counted, and it raises only where that is known to be safe.
+
+Runs in the kernel. Only the main thread gets signals, so work on another thread is never interrupted from here.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +22,7 @@ class StopButton:
         self._wake = wake
         self._armed = False
         self._depth = 0
+        #: When the last press that counted was made.
         self._counted: float | None = None
 
     @contextlib.contextmanager

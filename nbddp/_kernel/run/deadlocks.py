@@ -90,7 +90,9 @@ def diagnose(statuses: Mapping[int, Status], running: Collection[int], left_out:
     if any(at_odds.values()):
         cause = "mismatch"
     elif all(absent.values()):
-        cause = "left out" if awaited.intersection(left_out) else "ended" if awaited - waits.keys() else "cycle"
+        cause = "ended" if awaited - waits.keys() else "cycle"
+        if awaited.intersection(left_out):
+            cause = "left out"
     elif all(wait.idle for wait in waits.values()):
         cause = "stalled"  # everyone is there, yet nothing flows
     else:

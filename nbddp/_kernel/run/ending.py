@@ -60,9 +60,10 @@ class Ending:
     steps: set[Step] = field(default_factory=set)
     held: dict[int, m.Held] = field(default_factory=dict)
     killed: set[int] = field(default_factory=set)
+    #: By rank: when it last showed progress, and when it was forced to hand over its state.
     _progress: dict[int, float] = field(default_factory=dict)
-    _insisted: set[int] = field(default_factory=set)
     _forced: dict[int, float] = field(default_factory=dict)
+    _insisted: set[int] = field(default_factory=set)
     _asked: float = 0.0
     _gauged: float = 0.0
 

@@ -16,9 +16,9 @@ from nbddp._kernel.run.deadlocks import Deadlock, diagnose, missing
 from nbddp._kernel.run.ending import Command, Ending, Reason, Standing
 from nbddp._protocol import messages as m
 
+#: For how many seconds a rank's status is taken to hold.
 _FRESH = 1.5
-#: How long a verdict must stand. A stall is the weakest evidence, and on several machines may be the network's.
-_SURE_AFTER = {"stalled": 5.0}
+#: The errors that a rank gets only because another has failed.
 _VICTIM = re.compile(
     r"Connection (closed|reset) by peer|Broken pipe|pair closure|Read error|Socket (closed|unexpectedly closed)"
     r"|communicator was aborted|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes|connectFullMesh"
@@ -44,9 +44,11 @@ class Machine:
     handling: dict[int, m.Failure] = field(default_factory=dict)
     #: Where each rank was when it was ended.
     places: dict[int, list[m.Frame]] = field(default_factory=dict)
+    #: The ranks that were killed to end the cell, each with its end once that is known.
     killed: dict[int, m.Exited | None] = field(default_factory=dict)
     reports: dict[int, m.Report] = field(default_factory=dict)
     statuses: dict[int, m.Status] = field(default_factory=dict)
+    #: The ranks that have left the user's code by an exception, and those whose process has ended.
     unwound: set[int] = field(default_factory=set)
     gone: set[int] = field(default_factory=set)
     #: The ranks whose CUDA became unusable. They have said why, and end by themselves.
@@ -54,6 +56,7 @@ class Machine:
     _heard: dict[int, float] = field(default_factory=dict)
     #: The ranks that their supervisors last found neither computing, reading nor writing.
     _idle: set[int] = field(default_factory=set)
+    #: The latest diagnosis, and since when it has stood.
     _verdict: tuple[Deadlock | None, float] = (None, 0.0)
 
     @property
@@ -78,7 +81,7 @@ class Machine:
         return {rank: work for rank in self.pending if (work := self._work_of(rank, now))}
 
     def _work_of(self, rank: int, now: float) -> str:
-        status = self.statuses.get(rank) if now - self._heard.get(rank, -_FRESH - 1) <= _FRESH else None
+        status = self._fresh_status(rank, now)
         if status and status.gpu_work:
             return status.gpu_work
         if status and (wait := status.wait):  # its CPU says nothing, since CUDA spins while it waits
@@ -137,7 +140,8 @@ class Machine:
             cause = failure.cause
             while cause and (cause.type_name == "KeyboardInterrupt" or _VICTIM.search(cause.text)):
                 cause = cause.cause
-            self.handling.update({rank: cause} if cause else {})
+            if cause:
+                self.handling[rank] = cause
             innermost = failure
             while innermost.cause and innermost.type_name != "KeyboardInterrupt":
                 innermost = innermost.cause
@@ -171,17 +175,23 @@ class Machine:
     def _watch(self, now: float) -> None:
         running = self.running
         ended = [rank for rank in self.ranks if rank not in running]
-        known = all(now - self._heard.get(rank, -_FRESH - 1) <= _FRESH for rank in running) and all(
-            rank in self.statuses and self.statuses[rank].state in ("returning", "done") for rank in ended
-        )
-        verdict = diagnose(self.statuses, running, self.left_out) if known else None
+        fresh = all(self._fresh_status(rank, now) for rank in running)
+        ended_well = all(rank in self.statuses and self.statuses[rank].state in ("returning", "done") for rank in ended)
+        verdict = diagnose(self.statuses, running, self.left_out) if fresh and ended_well else None
         if verdict is None or self._verdict[0] is None or _essence(verdict) != _essence(self._verdict[0]):
             self._verdict = (verdict, now)
-        elif now - self._verdict[1] >= _SURE_AFTER.get(verdict.cause, 1.5) * (
-            1 if self.one_machine or verdict.cause != "stalled" else 12
-        ):
+        elif now - self._verdict[1] >= self._sure_after(verdict):
             self.deadlock = verdict
             self.end("deadlock", now)
+
+    def _sure_after(self, verdict: Deadlock) -> float:
+        """How long a verdict must stand. A stall is the weakest evidence, and between machines may be the network's."""
+        if verdict.cause != "stalled":
+            return 1.5
+        return 5.0 if self.one_machine else 60.0
+
+    def _fresh_status(self, rank: int, now: float) -> m.Status | None:
+        return self.statuses[rank] if rank in self._heard and now - self._heard[rank] <= _FRESH else None
 
     @property
     def groups_intact(self) -> bool:

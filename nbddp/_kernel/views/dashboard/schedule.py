@@ -1,4 +1,4 @@
-"""When the dashboard of a cell appears, changes and becomes static. Runs on the kernel's main thread.
+"""When the dashboard of a cell appears, changes and becomes static. Runs in the kernel.
 
 It takes one output slot, none for a cell that ends at once, and leaves no widget model behind. At any number of ranks
 it sends at most five messages a second between opening and closing, and fewer when drawing is slow or large.

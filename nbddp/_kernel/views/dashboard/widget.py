@@ -7,6 +7,7 @@ from typing import Any
 
 import ipywidgets
 
+from nbddp._compat.kernel_shell import css_classes
 from nbddp._kernel.views.dashboard.summary import stylesheet
 
 
@@ -22,9 +23,8 @@ class Widget:
             for name, value in content.items()
         }
         layers = [self._panes[name] for name in ("switches", "rows", "outputs")]
-        # `add_class` would cost a message each.
-        ranks = ipywidgets.Box(layers, layout=layout, _dom_classes=["nbddp-ranks"])
-        self._root = ipywidgets.Box([self._panes["frame"], ranks], layout=layout, _dom_classes=["nbddp", "nbddp-live"])
+        ranks = ipywidgets.Box(layers, layout=layout, **css_classes("nbddp-ranks"))
+        self._root = ipywidgets.Box([self._panes["frame"], ranks], layout=layout, **css_classes("nbddp", "nbddp-live"))
         self._models = [self._root, ranks, *self._panes.values(), layout, style]
 
     def bundle(self) -> dict[str, Any]:
