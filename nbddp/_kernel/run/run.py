@@ -54,9 +54,9 @@ class Plan:
 @dataclass
 class Result:
     machine: Machine
-    mismatch: Mismatch | None
-    curves: dict[str, list[float]]
-    evidence: dict[str, dict[int, str]]
+    mismatch: Mismatch | None = None
+    curves: dict[str, list[float]] = field(default_factory=dict)
+    evidence: dict[str, dict[int, str]] = field(default_factory=dict)
     #: All that the run read or changed.
     reached: Set[Key] = frozenset()
     #: With `discard` and `Run.measure`: the first rank's parameters at the end, by name.
@@ -77,7 +77,7 @@ class Run:
         self._lead = min(plan.ranks)
         self._trip = ranks.variables.round_trip(plan.inputs, plan.ranks, plan.frozen)
         self._machine = Machine(number, plan.ranks, [rank for rank in self._pool.ranks if rank not in plan.ranks])
-        self._loop = Loop(self._pool, self._machine, board, self._emit, self._supply, plan.can_ask)
+        self._result = Result(self._machine)
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def start(self) -> None:
@@ -100,11 +100,14 @@ class Run:
     def drive(self, take_presses: Callable[[], int] = lambda: 0) -> None:
         """Block until every rank has reported or is gone. `take_presses` counts new presses of a stop button."""
         assert self.state == "running"
+        # The run does not keep the loop: a cycle would keep the cell's inputs in memory until the next collection.
+        loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask)
         try:
-            self._loop.run(lambda: take_presses() + self._take_stops())
+            loop.run(lambda: take_presses() + self._take_stops())
         except BaseException:
             self._end(abandon=True)
             raise
+        self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence
         self._end(abandon=False)
 
     def stop(self) -> None:
@@ -115,14 +118,13 @@ class Run:
         """Make the results safe, and the notebook's."""
         assert self.state == "ended"
         self._become("collected")
-        machine = self._machine
+        machine, result = self._machine, self._result
         calls = {rank: report.calls for rank, report in machine.reports.items()}
-        mismatch = mismatch_in(calls, complete=machine.reason is None)
+        result.mismatch = mismatch_in(calls, complete=machine.reason is None)
         # A DDP wrapper that was stopped between its forward and backward passes is rebuilt with the group.
         wrapper_stopped = machine.reason and any(report.wrappers for report in machine.reports.values())
-        if mismatch or wrapper_stopped or not machine.groups_intact:
+        if result.mismatch or wrapper_stopped or not machine.groups_intact:
             self._pool.joined = False
-        result = Result(machine, mismatch, self._loop.curves.final(), self._loop.evidence)
         self._keep_curves(result)
         try:
             self._take_results(result)

@@ -18,7 +18,7 @@ from nbddp._objects.table import Entry
 from nbddp._protocol import messages as m
 from nbddp._protocol.records import Changes, Key, Kind, Trait, decode_changes
 from nbddp._resources import in_words
-from nbddp._rules import counterparts, replicas, trust, writes
+from nbddp._rules import agreement, counterparts, trust, writes
 from nbddp._rules.ledger import EVERY, NOTEBOOK, Records
 
 _log = logging.getLogger(__name__)
@@ -104,7 +104,7 @@ def merge(
         ledger.note_replicas(keys)
     if failed and reported.records:
         source, gone = trust.best(reported.conditions), set(ledger.ranks) - side.pool.alive
-        renewed |= replicas.agree(ledger, source, reported.replicas[source], gone)
+        renewed |= agreement.agree(ledger, source, reported.replicas[source], gone)
     side.fall_behind(renewed.union(filter(ledger.is_sharded, changed)))  # any rank's shard is a part of the whole
     for name in ledger.names - entries.keys():  # or it would be taken for a name that the notebook has rebound
         side.table.put(name, Entry(side.namespace.get(name), None))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Set
 
 from nbddp._protocol.records import Key
-from nbddp._rules import replicas
+from nbddp._rules import agreement
 from nbddp._rules.ledger import NOTEBOOK, Ledger
 from nbddp._rules.writes import Say
 
@@ -54,7 +54,7 @@ class Notices:
 
     def point_out_divergence(self, changed: Set[Key], names: Set[str]) -> None:
         """After a cell that reached `names`."""
-        apart = replicas.diverged(self._ledger, changed, names)
+        apart = agreement.diverged(self._ledger, changed, names)
         for name in apart:
             if name not in self._diverged:
                 self._say(
