@@ -88,8 +88,8 @@ class Setting:
 
     def _tell(self, verb: str, error: Exception) -> None:
         text = (
-            f"the {self.name} could not be {verb} ({type(error).__name__}: {error}), so the notebook and the ranks may "
-            "differ in it. If it matters, set it in the cell that needs it."
+            f"the setting {self.name!r} could not be {verb} ({type(error).__name__}: {error}), so the notebook and the "
+            "ranks may differ in it. If it matters, set it in the cell that needs it."
         )
         if text not in _told:
             _told.add(text)

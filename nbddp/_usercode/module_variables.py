@@ -1,4 +1,4 @@
-"""State that lives in modules and their classes. The ranks import modules themselves, and would miss changes to it.
+"""Finds the state that lives in modules and their classes, which a rank's own import would miss. Runs in the kernel.
 
 It travels as variables named "config:LR" or "config:CFG.lr": all the data in the user's own modules that a cell
 reaches, and whatever a cell has assigned on a library, such as a patched method.
@@ -28,7 +28,9 @@ _DEPENDS_ON_THE_PROCESS = re.compile(r"(?i)environ|getenv|getpid|gethostname|__f
 class ModuleVariables:
     def __init__(self, variables: dict[str, Any]) -> None:
         self._variables = variables
+        #: The targets of assignments such as `config.CFG.lr = 1`, until their cell has run and they can be resolved.
         self._paths: set[tuple[str, ...]] = set()
+        #: Those that turned out to be in a module, as variables.
         self._assigned: set[str] = set()
         #: What cannot be pickled is left as each process's own import made it.
         self.unsendable: set[str] = set()
@@ -36,9 +38,11 @@ class ModuleVariables:
         self.edited, self.locations = self._loaded.edited, self._loaded.locations
 
     def note_assignments(self, tree: ast.AST) -> None:
-        stores = (n for n in ast.walk(tree) if isinstance(n, ast.Attribute) and not isinstance(n.ctx, ast.Load))
-        paths = (tuple(ast.unparse(node).split(".")) for node in stores)
-        self._paths.update(path for path in paths if all(part.isidentifier() for part in path))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load):
+                path = tuple(ast.unparse(node).split("."))
+                if all(part.isidentifier() for part in path):
+                    self._paths.add(path)
 
     def resolve(self) -> None:
         """Once the cell has run, since it may have imported the module too."""
@@ -73,24 +77,30 @@ class ModuleVariables:
 
 def _data_in(module: types.ModuleType, others: list[str]) -> Iterator[str]:
     """Also adds to `others` the modules that this one uses."""
-    own = _set_by_each_process(str(module.__file__), modified(module.__name__))
+    per_process = _set_by_each_process(str(module.__file__), modified(module.__name__))
     for name, value in list(vars(module).items()):
-        if name.startswith("__") or name in own:
+        if name.startswith("__") or name in per_process:
             continue
         if isinstance(value, types.ModuleType):
             others.append(value.__name__)
         elif not dispatch.goes_by_name(value) or isinstance(value, enum.Enum):
-            yield from [f"{module.__name__}:{name}"] if type(value).__module__ not in ("typing", "__future__") else []
+            if type(value).__module__ not in ("typing", "__future__"):
+                yield f"{module.__name__}:{name}"
         elif (home := str(getattr(value, "__module__", ""))) != module.__name__:
             others.append(home)
         elif isinstance(value, type) and not issubclass(value, enum.Enum):
-            data = (key for key, member in vars(value).items() if not hasattr(type(member), "__get__"))
-            yield from (f"{home}:{name}.{key}" for key in data if not key.startswith("_") and key not in own)
+            for key, member in vars(value).items():
+                is_data = not hasattr(type(member), "__get__")  # unlike a method or a property
+                if is_data and not key.startswith("_") and key not in per_process:
+                    yield f"{home}:{name}.{key}"
 
 
 @functools.lru_cache(maxsize=1024)
 def _set_by_each_process(path: str, modified: int) -> frozenset[str]:
-    """Names such as `RANK = int(os.environ["RANK"])`, and what follows from them: each rank's import is right."""
+    """Names such as `RANK = int(os.environ["RANK"])`, and what follows from them: each rank's import is right.
+
+    `modified` is there so that the cache misses after an edit.
+    """
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import sys
 from collections.abc import Mapping
@@ -16,13 +17,17 @@ from pathlib import Path
 
 from nbddp._protocol import shipping
 
+_log = logging.getLogger(__name__)
+
 
 def install(items: Mapping[str, bytes]) -> None:
-    if not (folder := os.environ.get(shipping.MODULES_FOLDER)):
+    folder = os.environ.get(shipping.MODULES_FOLDER)
+    if not folder:  # this is the notebook's machine
         return
     changed = [name for name in items if name.startswith(shipping.MODULE)]
     os.makedirs(folder, exist_ok=True)
     for name in changed:
+        _log.debug("installing %s", name)
         _mirror(Path(folder), name.removeprefix(shipping.MODULE), shipping.decode_files(items[name]))
     if shipping.FOLDER in items:
         with contextlib.suppress(OSError):  # without a shared file system, the rank stays where its node started it

@@ -10,15 +10,18 @@ import ast
 import contextlib
 import importlib.util
 import json
+import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import shipping
 from nbddp._resources import in_words
+
+_log = logging.getLogger(__name__)
 
 _MOST_BYTES = 8 << 20
 _MOST_ENTRIES = 3000
@@ -28,16 +31,22 @@ _MOST_DATA_EACH = 256 << 10
 _MOST_DATA = 2 << 20
 _COMPILED = (".so", ".pyd")
 
-#: By path within the package: the file, when it was modified, and its size.
-_Listing = dict[str, tuple[str, int, int]]
+
+class _File(NamedTuple):
+    path: str
+    modified: int
+    size: int
+
+
+#: By path within the package.
+_Listing = dict[str, _File]
 
 
 class _Unfit(Exception):
     """Why a package is not sent."""
 
 
-@dataclass
-class _Packed:
+class _Packed(NamedTuple):
     listing: _Listing
     item: bytes
     imports: set[str]
@@ -46,13 +55,15 @@ class _Packed:
 class Shipper:
     def __init__(self) -> None:
         self._packed: dict[str, _Packed] = {}
+        #: Names that need not be looked up again.
         self._libraries = {"", "__main__", "__mp_main__", "nbddp", "sitecustomize", "usercustomize"}
 
     def items(self, names: Iterable[str]) -> dict[str, bytes]:
         """The ambient items for these top-level modules, for those that they import, and for all sent before."""
         pending, seen = {*names, *self._packed}, set[str]()
         while pending := pending - seen - self._libraries:
-            seen.add(name := pending.pop())
+            name = pending.pop()
+            seen.add(name)
             if packed := self._pack(name):
                 pending |= packed.imports
         return {shipping.MODULE + name: packed.item for name, packed in self._packed.items()}
@@ -60,15 +71,18 @@ class Shipper:
     def _pack(self, name: str) -> _Packed | None:
         places = _places(name)
         if _is_installed(places) or name in sys.builtin_module_names:
-            self._libraries.update([name] if name in sys.modules else ())
+            if name in sys.modules:  # until then, a module of the user's may yet come before it on the path
+                self._libraries.add(name)
             places = []
         try:
             listing = _list(name, places)
-        except _Unfit:
+        except _Unfit as reason:  # `why_absent` tells the user, if a rank misses it
+            _log.debug("%s is not shipped, because %s", name, reason)
             listing = {}
         if not listing and name not in self._packed:
             return None
         if name not in self._packed or self._packed[name].listing != listing:
+            _log.debug("packing %s: %d files", name, len(listing))
             files: shipping.Files = {}
             for inner, (path, modified, _) in listing.items():
                 with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -105,16 +119,16 @@ def why_absent(name: str) -> str:
 def _places(name: str) -> list[str]:
     """A module's file, or a package's folders."""
     if (module := sys.modules.get(name)) is not None:
-        own = getattr(module, "__dict__", {})
+        own = getattr(module, "__dict__", {})  # a lazy module would run code for a missing attribute
         folders, file = own.get("__path__"), own.get("__file__")
     else:
         try:
             spec = importlib.util.find_spec(name)
         except (ImportError, ValueError):
             return []
-        folders, file = (
-            (spec.submodule_search_locations, spec.origin if spec.has_location else None) if spec else ((), None)
-        )
+        if spec is None:
+            return []
+        folders, file = spec.submodule_search_locations, spec.origin if spec.has_location else None
     return [place for place in (list(folders or ()) or [file]) if isinstance(place, str)]
 
 
@@ -132,16 +146,18 @@ def _list(name: str, places: list[str]) -> _Listing:
         for inner, path in _walk(name, place, is_package):
             if path.endswith(_COMPILED):
                 raise _Unfit("it has compiled code")
-            if (is_code := inner.endswith(".py")) or (is_package and inner.endswith(_DATA)):
+            is_code = inner.endswith(".py")
+            if is_code or (is_package and inner.endswith(_DATA)):
                 with contextlib.suppress(OSError):
                     stat = os.stat(path)
-                    (code if is_code else data).setdefault(inner, (path, stat.st_mtime_ns, stat.st_size))
-    if sum(size for *_, size in code.values()) > _MOST_BYTES:
+                    (code if is_code else data).setdefault(inner, _File(path, stat.st_mtime_ns, stat.st_size))
+    if sum(file.size for file in code.values()) > _MOST_BYTES:
         raise _Unfit(f"it has more than {in_words(_MOST_BYTES)} of code")
     room = _MOST_DATA
-    for inner, entry in sorted(data.items(), key=lambda item: item[1][2]):
-        if entry[2] <= _MOST_DATA_EACH and (room := room - entry[2]) >= 0:
-            code[inner] = entry
+    for inner, file in sorted(data.items(), key=lambda item: item[1].size):
+        if file.size <= min(room, _MOST_DATA_EACH):
+            code[inner] = file
+            room -= file.size
     return code
 
 
@@ -151,7 +167,7 @@ def _walk(name: str, place: str, is_package: bool) -> Iterator[tuple[str, str]]:
         yield f"{name}.py", place
         return
     folders, left = [(name, place, is_package)], _MOST_ENTRIES
-    for inner, folder, whole in folders:
+    for inner, folder, whole in folders:  # it grows as they are found; one with `__init__.py` is walked whole
         if not whole and left <= 0:
             continue
         with contextlib.suppress(OSError), os.scandir(folder) as entries:
@@ -160,7 +176,8 @@ def _walk(name: str, place: str, is_package: bool) -> Iterator[tuple[str, str]]:
                 if not whole and left <= 0 and folder != place:
                     break
                 if not entry.is_dir():
-                    yield from [(f"{inner}/{entry.name}", entry.path)] if entry.name[0] != "." else ()
+                    if not entry.name.startswith("."):
+                        yield f"{inner}/{entry.name}", entry.path
                 elif entry.name.isidentifier() and entry.name != "__pycache__":
                     has_init = os.path.exists(os.path.join(entry.path, "__init__.py"))
                     folders.append((f"{inner}/{entry.name}", entry.path, has_init))
