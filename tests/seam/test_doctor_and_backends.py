@@ -7,7 +7,7 @@ def test_the_doctor_passes_and_leaves_the_notebook_as_it_was(nb):
     before = nb.on_ranks("os.getpid(), mine"), nb.value(state), set(nb.processes())
     cell = nb.run("%ddp doctor")
     passed = {line[6:18].strip() for line in cell.said.splitlines() if line.startswith("ok")}
-    assert passed >= {"versions", "start", "placement", "all-reduce", "DDP step", "recovery"}, cell.said
+    assert passed >= {"versions", "features", "start", "placement", "all-reduce", "DDP step", "recovery"}, cell.said
     assert "GB/s" in cell.said and "All checks passed" in cell.said
     assert cell.notices == ""
     assert (nb.on_ranks("os.getpid(), mine"), nb.value(state), set(nb.processes())) == before

@@ -80,7 +80,7 @@ def test_the_doctor_says_why_torch_sees_no_gpu(nvml, monkeypatch, count, backend
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     (finding,) = machine_checks.gpus(Inventory(count, backends, "2"))
     assert finding.verdict == verdict
-    assert words in finding.text + finding.cure
+    assert words in finding.text + finding.fix
 
 
 def test_broken_nvml_does_not_fail_the_doctor(nvml):

@@ -20,7 +20,7 @@ class Finding(NamedTuple):
     verdict: Literal["ok", "note", "FAIL"]
     subject: str
     text: str
-    cure: str = ""
+    fix: str = ""
 
 
 def _version(package: str) -> str | None:
@@ -42,8 +42,8 @@ def widgets() -> Finding:
         return Finding("note", "widgets", "ipywidgets is missing: no live dashboard", "pip install ipywidgets")
     if _version("jupyterlab_widgets") or _version("widgetsnbextension"):
         return Finding("ok", "widgets", f"ipywidgets {version}")
-    cure = "If no dashboard shows, pip install jupyterlab_widgets where Jupyter itself runs, or use %%ddp --quiet."
-    return Finding("note", "widgets", f"ipywidgets {version}, with no Jupyter extension in this environment", cure)
+    fix = "If no dashboard shows, pip install jupyterlab_widgets where Jupyter itself runs, or use %%ddp --quiet."
+    return Finding("note", "widgets", f"ipywidgets {version}, with no Jupyter extension in this environment", fix)
 
 
 def shared_memory() -> Finding:
@@ -54,8 +54,8 @@ def shared_memory() -> Finding:
     text = f"{in_words(usage.free)} free of {in_words(usage.total)}"
     if usage.free >= _ENOUGH_SHARED_MEMORY:
         return Finding("ok", "/dev/shm", text)
-    cure = "NCCL and loader workers pass data through it. Enlarge it (docker run --shm-size=8g), or use num_workers=0."
-    return Finding("note", "/dev/shm", text, cure)
+    fix = "NCCL and loader workers pass data through it. Enlarge it (docker run --shm-size=8g), or use num_workers=0."
+    return Finding("note", "/dev/shm", text, fix)
 
 
 def _driver() -> tuple[str, list[str], str]:
@@ -69,7 +69,7 @@ def _driver() -> tuple[str, list[str], str]:
             return str(pynvml.nvmlSystemGetDriverVersion()), [str(pynvml.nvmlDeviceGetName(h)) for h in handles], ""
         finally:
             pynvml.nvmlShutdown()
-    except Exception as error:  # NVML's errors, or its package's absence
+    except Exception as error:  # NVML's errors, or its package's absence; the report quotes it
         return "", [], str(error)
 
 
@@ -77,26 +77,28 @@ def gpus(inventory: Inventory) -> Iterator[Finding]:
     driver, names, trouble = _driver()
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     limit = "" if visible is None else f", CUDA_VISIBLE_DEVICES={visible!r}"
-    machine = f"{', '.join(f'{names.count(name)} x {name}' for name in dict.fromkeys(names))}, driver {driver}"
+    models = [f"{names.count(name)} x {name}" for name in dict.fromkeys(names)]
+    machine = f"{', '.join(models)}, driver {driver}"
     if inventory.gpus:
-        yield Finding("ok", "GPUs", f"{inventory.gpus} visible{limit}" + (f"; the machine has {machine}" * bool(names)))
+        installed = f"; the machine has {machine}" if names else ""
+        yield Finding("ok", "GPUs", f"{inventory.gpus} visible{limit}{installed}")
         if trouble:
-            cure = "Training does not need it. If nvidia-smi fails too, reboot after a driver update."
-            yield Finding("note", "NVML", f"{trouble}, so the dashboard shows no GPU figures", cure)
+            fix = "Training does not need it. If nvidia-smi fails too, reboot after a driver update."
+            yield Finding("note", "NVML", f"{trouble}, so the dashboard shows no GPU figures", fix)
     elif names and "nccl" not in inventory.backends:
-        cure = "Install a CUDA build of torch: see pytorch.org/get-started."
+        fix = "Install a CUDA build of torch: see pytorch.org/get-started."
         yield Finding(
-            "FAIL", "GPUs", f"the machine has {machine}, but torch {inventory.torch} is built without CUDA", cure
+            "FAIL", "GPUs", f"the machine has {machine}, but torch {inventory.torch} is built without CUDA", fix
         )
     elif names and visible is not None:
-        cure = "To use them, unset it, or list GPUs as nvidia-smi -L does, each once."
-        yield Finding("note", "GPUs", f"none visible{limit}; the machine has {machine}. Ranks run on the CPU", cure)
+        fix = "To use them, unset it, or list GPUs as nvidia-smi -L does, each once."
+        yield Finding("note", "GPUs", f"none visible{limit}; the machine has {machine}. Ranks run on the CPU", fix)
     elif names:
-        cure = "Check that nvidia-smi works here, and that the driver is new enough for torch's CUDA."
-        yield Finding("FAIL", "GPUs", f"the machine has {machine}, but torch {inventory.torch} sees none", cure)
+        fix = "Check that nvidia-smi works here, and that the driver is new enough for torch's CUDA."
+        yield Finding("FAIL", "GPUs", f"the machine has {machine}, but torch {inventory.torch} sees none", fix)
     else:
-        cure = "If this machine has one, check nvidia-smi, and start a container with --gpus all."
-        yield Finding("note", "GPUs", f"none found (NVML: {trouble or 'no devices'}). Ranks run on the CPU", cure)
+        fix = "If this machine has one, check nvidia-smi, and start a container with --gpus all."
+        yield Finding("note", "GPUs", f"none found (NVML: {trouble or 'no devices'}). Ranks run on the CPU", fix)
     if inventory.unclean:
-        cure = "Nothing is wrong, but starting is slower. Look for a sitecustomize or .pth file that does this."
-        yield Finding("note", "forking", f"{inventory.unclean}, so ranks start as fresh interpreters", cure)
+        fix = "Nothing is wrong, but starting is slower. Look for a sitecustomize or .pth file that does this."
+        yield Finding("note", "forking", f"{inventory.unclean}, so ranks start as fresh interpreters", fix)

@@ -35,7 +35,7 @@ def all_reduce(size: int) -> dict[str, Any]:
 
     ranks = dist.get_world_size()
     pattern = torch.arange(size // 4, device=nbddp.device()).remainder(251).float()
-    right, times = True, []
+    exact, times = [], []
     for _ in range(_ROUNDS):
         data = pattern + dist.get_rank()
         dist.barrier()
@@ -44,8 +44,8 @@ def all_reduce(size: int) -> dict[str, Any]:
         dist.all_reduce(data)
         data[0].item()
         times.append(time.perf_counter() - began)
-        right &= torch.equal(data, pattern * ranks + sum(range(ranks)))
-    return {"right": right, "seconds": min(times), "pid": os.getpid()}
+        exact.append(torch.equal(data, pattern * ranks + sum(range(ranks))))
+    return {"right": all(exact), "seconds": min(times), "pid": os.getpid()}
 
 
 def ddp_step() -> float:

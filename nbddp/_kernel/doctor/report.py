@@ -1,4 +1,4 @@
-"""`%ddp doctor`: reports on this machine, then tries a real pool on it. Every failure comes with its cure.
+"""`%ddp doctor`: reports on this machine, then tries a real pool on it. Every failure says what to do.
 
 Runs in the kernel or at the command line. The pool is its own, so the user's ranks and variables are left as they are.
 """
@@ -15,7 +15,7 @@ from typing import Any
 from nbddp import _host
 from nbddp._errors import NbddpError, RankError
 from nbddp._kernel import api
-from nbddp._kernel.doctor import machine_checks, rank_checks
+from nbddp._kernel.doctor import feature_checks, machine_checks, rank_checks
 from nbddp._kernel.doctor.machine_checks import Finding
 from nbddp._kernel.session import Session
 from nbddp._kernel.settings import Settings
@@ -25,15 +25,16 @@ from nbddp._resources import in_words
 
 _PATIENCE = 60
 _STUCK_FOR = 2
-_P2P_CURE = "Put %env NCCL_P2P_DISABLE=1 at the top of the notebook. NCCL_DEBUG=INFO shows what NCCL tries."
-_CURES = {
+_P2P_FIX = "Put %env NCCL_P2P_DISABLE=1 at the top of the notebook. NCCL_DEBUG=INFO shows what NCCL tries."
+#: By a pattern in the error. The first that matches is given.
+_FIXES = {
     r"out of memory": "Free the GPUs: %ddp stop ends this notebook's ranks, and nvidia-smi lists other processes.",
     r"driver|no kernel image|not compatible": "Update the NVIDIA driver, or install the torch that is built for it.",
     r"busy or unavailable": "The GPU is in exclusive mode and taken: %ddp stop, or end the process that has it.",
     r"/dev/shm|shared memory": "Enlarge /dev/shm (docker run --shm-size=8g), or set NCCL_SHM_DISABLE=1.",
     r"(?i)interface|address for|resolve": "Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to an interface that is up.",
     r"ModuleNotFoundError|ImportError": "Check that `import torch` works in this Python, and reinstall it if not.",
-    r"(?i)nccl": _P2P_CURE,
+    r"(?i)nccl": _P2P_FIX,
     r"took more than": "If the machine is only slow, raise the limit: %config DDPMagics.start_timeout = 600.",
     r"--devices|--backend|backend": "Change or clear %config DDPMagics.devices, .nprocs and .backend.",
 }
@@ -52,8 +53,8 @@ class _OwnSession(Session):
     def say(self, text: str) -> None:
         self.notices.append(text)
 
-    def ask(self, trial: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
-        return self.call(trial, args, {}, CellOptions(**{"timeout": _PATIENCE, **options}))
+    def ask(self, check: Callable[..., Any], *args: Any, **options: Any) -> list[Any]:
+        return self.call(check, args, {}, CellOptions(**{"timeout": _PATIENCE, **options}))
 
 
 def run() -> bool:
@@ -65,23 +66,31 @@ def run() -> bool:
         for finding in findings:
             failures += finding.verdict == "FAIL"
             text = textwrap.indent(finding.text, " " * 18).lstrip()
-            cure = f"\n{'':18}-> {finding.cure}" if finding.cure else ""
-            print(f"{finding.verdict:6}{finding.subject:12}{text}{cure}", flush=True)
+            fix = f"\n{'':18}-> {finding.fix}" if finding.fix else ""
+            print(f"{finding.verdict:6}{finding.subject:12}{text}{fix}", flush=True)
     print(f"{failures} of these checks failed." if failures else "All checks passed.", flush=True)
     return not failures
 
 
 def _findings() -> Generator[Finding, None, None]:
     yield from (machine_checks.versions(), machine_checks.shared_memory(), machine_checks.widgets())
+    yield from feature_checks.findings()
     session = _OwnSession()
-    steps = {"GPUs": _gpus, "start": _start, "placement": _placement, "all-reduce": _all_reduce}
+    steps = {
+        "GPUs": _gpus,
+        "start": _start,
+        "placement": _placement,
+        "all-reduce": _all_reduce,
+        "DDP step": _ddp_step,
+        "recovery": _recovery,
+    }
     try:
-        for subject, step in (steps | {"DDP step": _ddp_step, "recovery": _recovery}).items():
+        for subject, step in steps.items():
             try:
                 yield from step(session)
             except (NbddpError, RankError) as error:
-                yield Finding("FAIL", subject, str(error)[-1500:], _cure_for(error, session))
-                if subject in ("GPUs", "start"):
+                yield Finding("FAIL", subject, str(error)[-1500:], _fix_for(error, session))
+                if subject in ("GPUs", "start"):  # the rest need a pool
                     return
     finally:
         session.pool.stop_ranks()
@@ -89,11 +98,11 @@ def _findings() -> Generator[Finding, None, None]:
         session.surroundings.close()
 
 
-def _cure_for(error: Exception, session: Session) -> str:
+def _fix_for(error: Exception, session: Session) -> str:
     timed_out = isinstance(error, RankError) and error.type_name in ("TimeoutError", "Deadlock")
     if timed_out and session.pool.layout and session.pool.layout.backend == "nccl":
-        return _P2P_CURE
-    return next((cure for pattern, cure in _CURES.items() if re.search(pattern, str(error))), _LAST_RESORT)
+        return _P2P_FIX
+    return next((fix for pattern, fix in _FIXES.items() if re.search(pattern, str(error))), _LAST_RESORT)
 
 
 def _gpus(session: _OwnSession) -> Iterator[Finding]:
@@ -110,8 +119,8 @@ def _start(session: _OwnSession) -> Iterator[Finding]:
     ranks = f"{layout.size} rank{'s' * (layout.size > 1)}"
     yield Finding("ok", "start", f"{ranks} joined over {layout.backend} in {time.monotonic() - began:.1f} s")
     if any("NCCL_P2P_DISABLE" in notice for notice in session.notices):
-        cure = "To spare the wait at each start, put %env NCCL_P2P_DISABLE=1 at the top of the notebook."
-        yield Finding("note", "start", "NCCL worked only at the second try, with peer-to-peer off", cure)
+        fix = "To spare the wait at each start, put %env NCCL_P2P_DISABLE=1 at the top of the notebook."
+        yield Finding("note", "start", "NCCL worked only at the second try, with peer-to-peer off", fix)
 
 
 def _placement(session: _OwnSession) -> Iterator[Finding]:
@@ -123,10 +132,10 @@ def _placement(session: _OwnSession) -> Iterator[Finding]:
         if (answer["device"], answer["default"], answer["sum"]) != (device, device, 8**3)
     ]
     if wrong:
-        cure = "Look for an imported library that calls torch.cuda.set_device, and check the GPU with nvidia-smi -q."
-        yield Finding("FAIL", "placement", "\n".join(wrong), cure)
+        fix = "Look for an imported library that calls torch.cuda.set_device, and check the GPU with nvidia-smi -q."
+        yield Finding("FAIL", "placement", "\n".join(wrong), fix)
     else:
-        places = (f"{a['device']}" + f" ({a['name']})" * (a["device"] != "cpu") for a in answers)
+        places = ("cpu" if own["device"] == "cpu" else f"{own['device']} ({own['name']})" for own in answers)
         yield Finding("ok", "placement", ", ".join(f"rank {rank} on {place}" for rank, place in enumerate(places)))
 
 
@@ -135,7 +144,7 @@ def _all_reduce(session: _OwnSession) -> Iterator[Finding]:
     size = 64 << 20 if session.pool.layout.backend == "nccl" else 8 << 20
     answers = session.ask(rank_checks.all_reduce, size)
     if not all(answer["right"] for answer in answers):
-        yield Finding("FAIL", "all-reduce", "the sums are wrong: data is corrupted between the ranks", _P2P_CURE)
+        yield Finding("FAIL", "all-reduce", "the sums are wrong: data is corrupted between the ranks", _P2P_FIX)
     elif len(answers) == 1:
         yield Finding("ok", "all-reduce", "right; with one rank there is no bandwidth to measure")
     else:
@@ -149,7 +158,7 @@ def _ddp_step(session: _OwnSession) -> Iterator[Finding]:
     if all(gap < 1e-9 for gap in gaps):
         yield Finding("ok", "DDP step", f"the same weights as one process, to within {max(gaps):.0e}")
     else:
-        yield Finding("FAIL", "DDP step", f"the ranks' weights differ from one process's by {gaps}", _P2P_CURE)
+        yield Finding("FAIL", "DDP step", f"the ranks' weights differ from one process's by {gaps}", _P2P_FIX)
 
 
 def _recovery(session: _OwnSession) -> Iterator[Finding]:
@@ -174,7 +183,5 @@ def _recovery(session: _OwnSession) -> Iterator[Finding]:
     elif [answer["pid"] for answer in before] == [answer["pid"] for answer in after]:
         yield Finding("ok", "recovery", f"stopped inside a collective; the same ranks worked again after {took}")
     else:
-        cure = "Such a stop loses that cell's progress. Save checkpoints in long cells, or try a newer torch."
-        yield Finding(
-            "note", "recovery", f"a rank in a collective had to be replaced; working again after {took}", cure
-        )
+        fix = "Such a stop loses that cell's progress. Save checkpoints in long cells, or try a newer torch."
+        yield Finding("note", "recovery", f"a rank in a collective had to be replaced; working again after {took}", fix)
