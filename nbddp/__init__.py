@@ -8,11 +8,12 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from nbddp import _objects
 from nbddp._errors import RankError
 
 if TYPE_CHECKING:
     from nbddp._kernel.api import launch, per_rank
-    from nbddp._objects.buffers.shared_data import share
+    from nbddp._objects.shared_data import share
     from nbddp._training.collectives.operations import first, gather, mean, sync
     from nbddp._training.data.shards import shard
     from nbddp._training.global_rank import local_rank, rank, world_size
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from nbddp._training.world import device
 
 __version__ = "0.1.0"
+
+_objects.extensions.append("nbddp._integrations.registry")
 
 __all__ = [
     "RankError",
@@ -43,7 +46,7 @@ __all__ = [
 
 _HOMES = {
     "_kernel.api": ("launch", "per_rank"),
-    "_objects.buffers.shared_data": ("share",),
+    "_objects.shared_data": ("share",),
     "_training.collectives.operations": ("first", "gather", "mean", "sync"),
     "_training.metrics": ("history", "log"),
     "_training.global_rank": ("local_rank", "rank", "world_size"),

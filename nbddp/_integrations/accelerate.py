@@ -1,42 +1,69 @@
-"""Fits Accelerate, and the Transformers `Trainer` that is built on it, to a rank.
+"""Accelerate. Its kinds serve every process, and its patches fit it to a rank.
 
-Accelerate keeps one state per process and refuses to change it. Here it lasts until a later cell makes a new
+Accelerate keeps one state per process and refuses to change it. On a rank it lasts until a later cell makes a new
 `Accelerator`; the earlier ones then keep the state that they had.
 """
 
 from __future__ import annotations
 
+import contextlib
 import importlib
+import logging
 import os
 import sys
+import types
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
+from nbddp._compat.features import Feature
 from nbddp._compat.import_hooks import when_imported
-from nbddp._compat.patching import around, everywhere, for_this_cell
-from nbddp._compat.pytorch import cuda
-from nbddp._compat.pytorch.compiled import compiled_from
+from nbddp._compat.patching import everywhere, for_this_cell
+from nbddp._compat.probes import uses_attributes
+from nbddp._compat.pytorch import compiled, cuda
+from nbddp._errors import NbddpError
 from nbddp._integrations import prepared
-from nbddp._objects.kinds import attachments
+from nbddp._integrations.framework import Framework, install_on_import
+from nbddp._integrations.trainers import Join, Stage, Summary, Trainers
+from nbddp._objects.kinds.attachments import Attachment, home_of
 from nbddp._resources import free_memory
 
+_log = logging.getLogger(__name__)
+
+_PLUGIN_VARIABLES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM")
 #: The state that there is, if any, was made by an earlier cell.
 _inherited = False
 
 
-def install() -> None:
+def _install() -> None:
     if not cuda.on_gpu():  # left alone, it runs as one process, or takes a GPU
         os.environ["ACCELERATE_USE_CPU"] = "true"
     elif _host.current.device != f"cuda:{os.environ['LOCAL_RANK']}":  # which is the GPU that it would take
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(_host.current.device)
-    when_imported("accelerate.state", _adapt_state)
-    when_imported("accelerate.accelerator", _adapt_accelerator)
+    install_on_import("accelerate.state", _STATE)
+    install_on_import("accelerate.accelerator", _ACCELERATOR)
     if cuda.on_gpu():
-        when_imported("accelerate.utils.modeling", lambda module: everywhere(module, "get_max_memory", _own_memory))
+        when_imported("accelerate.utils.modeling", _limit_device_maps)
+
+
+def _start_script(device_type: str) -> None:
+    if device_type == "cpu":
+        os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or it silently trains each rank alone
+
+
+def _change_world() -> None:
+    """It remembers the world that it first saw. That of a plain cell would leave each rank training alone."""
+    if module := sys.modules.get("accelerate.state"):
+        _STATE.require()
+        module.AcceleratorState._reset_state(True)
+
+
+def _limit_device_maps(module: Any) -> None:
+    if _DEVICE_MAPS.holds:
+        everywhere(module, "get_max_memory", _own_memory)
 
 
 def _own_memory(original: Any, max_memory: Any = None) -> Any:
@@ -46,38 +73,24 @@ def _own_memory(original: Any, max_memory: Any = None) -> Any:
     return original(max_memory)
 
 
-def begin_cell() -> None:
+# The state of the process.
+
+
+def _begin_cell() -> None:
     global _inherited
     _inherited = True
-    if (module := sys.modules.get("accelerate.state")) and dist.is_initialized():
+    module = sys.modules.get("accelerate.state")
+    if module and dist.is_initialized() and _STATE.holds:
         for cls in (module.PartialState, module.AcceleratorState):
             if cls._shared_state:  # --compare runs a cell in a world of one, and then in the pool's
                 cls._shared_state["num_processes"] = dist.get_world_size()
 
 
-def _adapt_state(module: Any) -> None:
-    def construct(original: Any, self: Any, cpu: bool = False, **kwargs: Any) -> None:
-        original(self, cpu or not cuda.on_gpu(), **kwargs)
-
-    def wait(original: Any, self: Any) -> None:
-        if self.device.index in (None, self.local_process_index):
-            original(self)
-        else:  # it would name the GPU by the local rank
-            dist.barrier()
-
-    def reset(original: Any, *args: Any, **kwargs: Any) -> None:
-        _start_afresh()  # making TrainingArguments does this, which would end the trainers of earlier cells
-        original(*args, **kwargs)
-
-    around(module.AcceleratorState, "_reset_state", reset)
-    around(module.PartialState, "__init__", construct)
-    around(module.PartialState, "wait_for_everyone", wait)
-
-
 def _start_afresh() -> None:
     """Once a cell, let go of the earlier cells' state without clearing it, as their objects go on using it."""
     global _inherited
-    if _inherited:
+    if _inherited and _STATE.holds:
+        _log.debug("leaving Accelerate's state to the objects of earlier cells")
         _inherited = False
         module = sys.modules["accelerate.state"]
         module.AcceleratorState._shared_state = module.SharedDict()
@@ -85,62 +98,38 @@ def _start_afresh() -> None:
             module.GradientState._shared_state["sync_gradients"] = True
 
 
-def _adapt_accelerator(module: Any) -> None:
-    def construct(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
-        _start_afresh()
-        original(self, *args, **kwargs)
-
-    def prepare_all(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(self, *(prepared.for_owner(obj, self) for obj in args), **kwargs)
-
-    cls = module.Accelerator
-    around(cls, "__init__", construct)
-    around(cls, "__init__", for_this_cell(*(f"ACCELERATE_USE_{name}" for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM"))))
-    around(cls, "prepare", prepare_all)
-    around(cls, "prepare_model", _prepare_model)
-    for method, parameter in (("data_loader", "data_loader"), ("optimizer", "optimizer"), ("scheduler", "scheduler")):
-        around(cls, f"prepare_{method}", _noting(parameter))
-
-
-def _noting(parameter: str) -> Any:
-    def prepare(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-        given = prepared.for_owner(args[0] if args else kwargs.pop(parameter), self)
-        result = original(self, given, *args[1:], **kwargs)
-        prepared.note(result, given, self)
-        return result
-
-    return prepare
-
-
-def _prepare_model(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
-    model = prepared.for_owner(model, self)
-    wrapped = isinstance(model, DistributedDataParallel) or compiled_from(model)
-    if not wrapped and (model not in self._models or self.distributed_type.name in ("MULTI_CPU", "MULTI_GPU")):
-        # Evaluating marks the plain model as prepared, after which it would be trained without DDP.
-        vars(model).pop("_is_accelerate_prepared", None)
-        if "_original_forward" in vars(model):  # the mixed precision of an earlier accelerator
-            attachments.restore_forward(vars(model))
-    result = original(self, model, *args, **kwargs)
-    prepared.note(result, model, self)
-    wrapper = (compiled_from(result) or (result,))[0]
-    if isinstance(wrapper, DistributedDataParallel) and wrapper.device_ids:  # it was given the local rank
-        wrapper.device_ids, wrapper.output_device = [self.device.index], self.device.index
-    return result
-
-
-def _join_arguments(args: Any) -> None:
-    """Setting them up would clear the state that the accelerators of earlier cells still use."""
+@contextlib.contextmanager
+def state_set_aside() -> Iterator[None]:
+    """Whatever the block does, the state that the accelerators of earlier cells still use is left as it is."""
     global _inherited
+    _STATE.require()
     cls = importlib.import_module("accelerate.state").AcceleratorState
     before, cls._shared_state = (cls._shared_state, _inherited), {}
     try:
-        args._setup_devices  # noqa: B018  # a cached property, which makes `distributed_state`
+        yield
     finally:
         cls._shared_state, _inherited = before
 
 
+def _construct_state(original: Any, self: Any, cpu: bool = False, **kwargs: Any) -> None:
+    original(self, cpu or not cuda.on_gpu(), **kwargs)
+
+
+def _wait_for_everyone(original: Any, self: Any) -> None:
+    if self.device.index in (None, self.local_process_index):
+        original(self)
+    else:  # it would name the GPU by the local rank
+        dist.barrier()
+
+
+def _reset(original: Any, *args: Any, **kwargs: Any) -> None:
+    _start_afresh()  # making TrainingArguments does this, which would end the trainers of earlier cells
+    original(*args, **kwargs)
+
+
 def _join_state(state: Any) -> None:
     """Accelerate's states share one `__dict__` per process, and a copy has its own."""
+    _STATE.require()
     cls, copied = type(state), vars(state)
     if cls.__name__ == "AcceleratorState":
         _start_afresh()
@@ -155,18 +144,112 @@ def _join_state(state: Any) -> None:
     state.__dict__ = cls._shared_state
 
 
-def _join_trainer(trainer: Any) -> None:
-    trainer._train_batch_size = trainer.args.train_batch_size  # in the kernel, it was multiplied by the GPUs
-    trainer.state.is_local_process_zero = trainer.is_local_process_zero()
-    trainer.state.is_world_process_zero = trainer.is_world_process_zero()
-    if trainer.place_model_on_device and isinstance(trainer.model, torch.nn.Module):
-        trainer.model.to(trainer.args.device)
+# Accelerators, and what they prepare.
 
 
-JOINERS = {
-    "transformers.TrainingArguments": _join_arguments,
-    "accelerate.PartialState": _join_state,
-    "accelerate.AcceleratorState": _join_state,
-    "accelerate.GradientState": _join_state,
-    "transformers.Trainer": _join_trainer,
-}
+def _construct_accelerator(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+    _start_afresh()
+    for_this_cell(*_PLUGIN_VARIABLES)(original, self, *args, **kwargs)
+
+
+def _prepare_all(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(self, *(prepared.for_owner(obj, self) for obj in args), **kwargs)
+
+
+def _noting(parameter: str) -> Any:
+    def prepare(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = prepared.for_owner(args[0] if args else kwargs.pop(parameter), self)
+        result = original(self, given, *args[1:], **kwargs)
+        prepared.note(result, given, self)
+        return result
+
+    return prepare
+
+
+def _prepare_model(original: Any, self: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
+    model = prepared.for_owner(model, self)
+    wrapped = isinstance(model, DistributedDataParallel) or compiled.compiled_from(model)
+    if not wrapped and (model not in self._models or self.distributed_type.name in ("MULTI_CPU", "MULTI_GPU")):
+        # Evaluating marks the plain model as prepared, after which it would be trained without DDP.
+        vars(model).pop("_is_accelerate_prepared", None)
+        if "_original_forward" in vars(model):  # the mixed precision of an earlier accelerator
+            _undo_mixed_precision(vars(model))
+    result = original(self, model, *args, **kwargs)
+    prepared.note(result, model, self)
+    wrapper = compiled.uncompiled(result)
+    if isinstance(wrapper, DistributedDataParallel) and wrapper.device_ids:  # it was given the local rank
+        wrapper.device_ids, wrapper.output_device = [self.device.index], self.device.index
+    return result
+
+
+def _undo_mixed_precision(attributes: dict[str, Any]) -> None:
+    original = attributes["forward"] = attributes.pop("_original_forward")
+    if type(original) is types.MethodType and original.__func__ is getattr(type(original.__self__), "forward", None):
+        del attributes["forward"]
+
+
+class _OnModules(Attachment):
+    def detach(self, module: Any, attributes: dict[str, Any]) -> None:
+        attributes.pop("_is_accelerate_prepared", None)
+        if "_original_forward" in attributes and home_of(attributes.get("forward")).startswith("accelerate."):
+            _undo_mixed_precision(attributes)
+
+
+class AcceleratorSummary(Summary):
+    def unwrap_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _host.current.device is not None:
+            raise NbddpError(self._why())
+        return model  # the notebook has the plain model already
+
+
+_STATE = Feature(
+    "Fitting Accelerate's state to a rank",
+    "accelerate",
+    "each new Accelerator needs `%ddp restart` first, and must be made in a %%ddp cell",
+    needs=[
+        "accelerate.state:SharedDict",
+        *(f"accelerate.state:{name}State._shared_state" for name in ("Partial", "Accelerator", "Gradient")),
+    ],
+    patches={
+        "accelerate.state:AcceleratorState._reset_state": _reset,
+        "accelerate.state:PartialState.__init__": _construct_state,
+        "accelerate.state:PartialState.wait_for_everyone": _wait_for_everyone,
+    },
+)
+_CLASS = "accelerate.accelerator:Accelerator"
+_ACCELERATOR = Feature(
+    "Preparing again with Accelerate",
+    "accelerate",
+    "a cell that calls `prepare` needs `%ddp restart` before it runs again, or each rank may train alone",
+    patches={
+        f"{_CLASS}.__init__": _construct_accelerator,
+        f"{_CLASS}.prepare": _prepare_all,
+        f"{_CLASS}.prepare_model": _prepare_model,
+        **{f"{_CLASS}.prepare_{name}": _noting(name) for name in ("data_loader", "optimizer", "scheduler")},
+    },
+    probe=uses_attributes(_CLASS, "_models", "_is_accelerate_prepared", "_original_forward"),
+)
+_DEVICE_MAPS = Feature(
+    "Keeping a device map to the rank's GPU",
+    "accelerate",
+    '`device_map="auto"` spreads each rank\'s model over all the GPUs',
+    needs=["accelerate.utils.modeling:get_max_memory"],
+)
+
+FRAMEWORK = Framework(
+    kinds={
+        # These summaries are empty, so that joining the group changes no record, and the notebook keeps its own object.
+        "accelerate.Accelerator": Trainers({}, summary=AcceleratorSummary),
+        "accelerate.PartialState": Trainers({}, Join(_join_state, Stage.PROCESS_STATE)),
+        "accelerate.AcceleratorState": Trainers({}, Join(_join_state, Stage.TRAINING_STATE)),
+        "accelerate.GradientState": Trainers({}, Join(_join_state, Stage.STEP_STATE)),
+        "accelerate.AcceleratedOptimizer": prepared.Prepared("optimizer"),
+        "accelerate.AcceleratedScheduler": prepared.Prepared("scheduler"),
+        "accelerate.DataLoaderAdapter": prepared.Prepared(),
+    },
+    attachments=[_OnModules()],
+    install=_install,
+    begin_cell=_begin_cell,
+    start_script=_start_script,
+    change_world=_change_world,
+)

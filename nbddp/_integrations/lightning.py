@@ -1,6 +1,7 @@
-"""Fits Lightning's `Trainer` and `Fabric` to a rank: whatever is left at "auto" means the pool.
+"""Lightning's `Trainer` and `Fabric`. The kinds serve every process, and the patches fit both to a rank.
 
-Lightning takes a rank for a notebook, in which it would fork its own processes or use one device.
+Lightning takes a rank for a notebook, in which it would fork its own processes or use one device. With the patches,
+whatever is left at "auto" means the pool. Each half of it is released under two names, and has rows for each.
 """
 
 from __future__ import annotations
@@ -16,32 +17,25 @@ from typing import Any
 import torch
 
 from nbddp import _host
+from nbddp._compat.features import Feature
 from nbddp._compat.import_hooks import when_imported
-from nbddp._compat.patching import around, for_this_cell
+from nbddp._compat.patching import for_this_cell
+from nbddp._compat.probes import uses_attributes
 from nbddp._compat.pytorch import cuda
 from nbddp._integrations import prepared
+from nbddp._integrations.framework import Framework, RememberedDevice, install_on_import
+from nbddp._integrations.trainers import PART_OF_TRAINING, Join, PartlyOwn, Trainers
+from nbddp._objects.kinds.attachments import Attachment
+from nbddp._objects.kinds.base import Handler
 
-
-def install() -> None:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        connector = functools.partial(_adapt_connector, "_AcceleratorConnector")
-        when_imported(f"{package}.trainer.connectors.accelerator_connector", connector)
-        when_imported(f"{package}.strategies.strategy", _adapt_redirection)
-        when_imported(f"{package}.accelerators.cuda", _adapt_cuda)
-    for package in ("lightning.fabric", "lightning_fabric"):
-        when_imported(f"{package}.connector", functools.partial(_adapt_connector, "_Connector"))
-        when_imported(f"{package}.fabric", _adapt_fabric)
-
-
-def _adapt_connector(name: str, module: Any) -> None:
-    module._IS_INTERACTIVE = False
-    around(getattr(module, name, None), "__init__", _connect)
-    around(getattr(module, name, None), "_set_parallel_devices_and_init_accelerator", _choose_devices)
-
-
-def _adapt_cuda(module: Any) -> None:
-    """It sets the order of GPUs too late to matter here, and in time to renumber those of the next ranks."""
-    around(module.CUDAAccelerator, "set_nvidia_flags", for_this_cell("CUDA_DEVICE_ORDER"))
+#: What a trainer's summary has, with the way to each. Some of the public properties would start a collective.
+_SUMMARY = {
+    **{name: name for name in ("lightning_module", "global_step", "current_epoch", "max_epochs", "interrupted")},
+    **{name: name for name in ("state", "checkpoint_callback", "early_stopping_callback", "default_root_dir")},
+    **{f"{name}_metrics": f"_logger_connector._{name}_metrics" for name in ("callback", "logged", "progress_bar")},
+    **{name: name for name in ("world_size", "optimizers")},
+    "model": "lightning_module",
+}
 
 
 def _connect(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -94,27 +88,19 @@ def _forward_kept(module: Any) -> Iterator[None]:
             vars(module)["forward"] = own
 
 
-def _adapt_redirection(module: Any) -> None:
-    def call(original: Any, self: Any, wrapper: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with _forward_kept(plain):
-            return original(self, wrapper, plain, *args, **kwargs)
-
-    around(getattr(module, "_ForwardRedirection", None), "__call__", call)
+def _redirect_trainer(original: Any, self: Any, wrapper: Any, plain: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _forward_kept(plain):
+        return original(self, wrapper, plain, *args, **kwargs)
 
 
-def _adapt_fabric(module: Any) -> None:
-    def redirect(original: Any, self: Any, name: str) -> Any:
-        method = original(self, name)
+def _redirect_fabric(original: Any, self: Any, name: str) -> Any:
+    method = original(self, name)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with _forward_kept(self._original_module):
-                return method(*args, **kwargs)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _forward_kept(self._original_module):
+            return method(*args, **kwargs)
 
-        return call
-
-    around(module._FabricModule, "_redirection_through_forward", redirect)
-    for name in ("setup", "setup_module", "setup_optimizers", "setup_dataloaders"):
-        around(module.Fabric, name, _set_up)
+    return call
 
 
 def _set_up(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -137,7 +123,8 @@ def _reconnected(old: Any, precision: str, **options: Any) -> Any:
     return type(old)(strategy=strategy or "auto", precision=chosen, plugins=plugins, **options)
 
 
-def _join_trainer(trainer: Any) -> None:
+def _join_trainer(joining: Feature, trainer: Any) -> None:
+    joining.require()
     old = trainer._accelerator_connector
     trainer._accelerator_connector = _reconnected(
         old,
@@ -149,7 +136,8 @@ def _join_trainer(trainer: Any) -> None:
         trainer.strategy.connect(old.strategy.lightning_module)
 
 
-def _join_fabric(fabric: Any) -> None:
+def _join_fabric(joining: Feature, fabric: Any) -> None:
+    joining.require()
     launched = fabric._launched or fabric._strategy.launcher is None  # on one device, `launch` is optional
     fabric._connector = connector = _reconnected(fabric._connector, "_precision_input")
     fabric._strategy, fabric._accelerator = connector.strategy, connector.accelerator
@@ -158,4 +146,131 @@ def _join_fabric(fabric: Any) -> None:
         fabric.launch()
 
 
-JOINERS = {"lightning.Trainer": _join_trainer, "lightning.Fabric": _join_fabric}
+class _OnModules(Attachment):
+    """A LightningModule, which `_current_fx_name` tells, leaves its trainer and its Fabric behind."""
+
+    def detach(self, module: Any, attributes: dict[str, Any]) -> None:
+        if "_current_fx_name" in attributes:
+            for name in ("_fabric", "_trainer", "_metric_attributes"):
+                attributes.pop(name, None)
+
+    def attach(self, module: Any, attributes: dict[str, Any]) -> None:
+        if "_current_fx_name" in attributes:
+            attributes |= {name: vars(module).get(name) for name in ("_fabric", "_trainer")}
+            attributes["_metric_attributes"] = None  # a cache by id(), which Lightning fills again
+
+
+#: The rows that a rank installs, each with the module whose import it waits for.
+_ON_IMPORT: list[tuple[str, Feature]] = []
+_CONNECTOR_MODULES: list[str] = []
+
+
+def _row(module: str, name: str, loss: str, **row: Any) -> None:
+    library = module.partition(".")[0]
+    _ON_IMPORT.append((module, Feature(f"{name} ({library})", library, loss, **row)))
+
+
+def _connector_row(name: str, module: str, cls: str) -> None:
+    connector = f"{module}:{cls}"
+    _CONNECTOR_MODULES.append(module)
+    _row(
+        module,
+        f"Fitting {name} to the pool",
+        "each rank trains alone unless `devices`, `num_nodes` and `strategy` describe the pool",
+        patches={
+            f"{connector}.__init__": _connect,
+            f"{connector}._set_parallel_devices_and_init_accelerator": _choose_devices,
+        },
+        probe=uses_attributes(connector, "_devices_flag", "_accelerator_flag", "_parallel_devices"),
+    )
+
+
+def _declare_trainer(library: str, package: str) -> dict[str, Handler]:
+    """Make the rows for one release name of the Trainer, and return its kinds."""
+    connectors = f"{package}.trainer.connectors"
+    _connector_row("Lightning's Trainer", f"{connectors}.accelerator_connector", "_AcceleratorConnector")
+    _row(
+        f"{package}.strategies.strategy",
+        "Stopping Lightning's Trainer in mid-step",
+        "a stop may leave the model's `forward` replaced",
+        patches={f"{package}.strategies.strategy:_ForwardRedirection.__call__": _redirect_trainer},
+    )
+    # It sets the order of GPUs too late to matter on this rank, and in time to renumber those of the next ranks.
+    _row(
+        f"{package}.accelerators.cuda",
+        "Keeping Lightning's order of GPUs to its cell",
+        "new ranks may number the GPUs differently",
+        patches={f"{package}.accelerators.cuda:CUDAAccelerator.set_nvidia_flags": for_this_cell("CUDA_DEVICE_ORDER")},
+    )
+    _row(
+        f"{package}.core.module",
+        "Parting a LightningModule from its trainer",
+        "one that has been trained may not come back",
+        probe=uses_attributes(f"{package}.core.module:LightningModule", "_current_fx_name", "_trainer", "_fabric"),
+    )
+    joining = Feature(
+        f"Using a Lightning Trainer from a plain cell ({library})",
+        library,
+        "it must be made in a %%ddp cell",
+        probe=uses_attributes(f"{package}:Trainer", "_accelerator_connector"),
+    )
+    return {
+        f"{library}.Trainer": Trainers(_SUMMARY, Join(functools.partial(_join_trainer, joining))),
+        f"{library}.LightningDataModule": PartlyOwn({"trainer": None}),
+        # They differ by rank in a clock reading or so.
+        f"{library}.ModelCheckpoint": PART_OF_TRAINING,
+        f"{library}.EarlyStopping": PART_OF_TRAINING,
+    }
+
+
+def _declare_fabric(library: str, package: str) -> dict[str, Handler]:
+    """Make the rows for one release name of Fabric, and return its kinds."""
+    module = f"{package}.fabric"
+    _connector_row("Fabric", f"{package}.connector", "_Connector")
+    _row(
+        module,
+        "Stopping Fabric in mid-step",
+        "a stop may leave the model's `forward` replaced",
+        patches={f"{module}:_FabricModule._redirection_through_forward": _redirect_fabric},
+    )
+    setups = ("setup", "setup_module", "setup_optimizers", "setup_dataloaders")
+    _row(
+        module,
+        "Setting up again with Fabric",
+        "a cell that calls `setup` needs `%ddp restart` before it runs again",
+        patches={f"{module}:Fabric.{name}": _set_up for name in setups},
+    )
+    joining = Feature(
+        f"Using a Fabric from a plain cell ({library})",
+        library,
+        "it must be made in a %%ddp cell",
+        probe=uses_attributes(f"{module}:Fabric", "_connector", "_strategy", "_accelerator", "_precision", "_launched"),
+    )
+    return {
+        f"{library}.Fabric": Trainers({"world_size": "world_size"}, Join(functools.partial(_join_fabric, joining))),
+        f"{library}._FabricModule": prepared.Prepared("_original_module"),
+        f"{library}._FabricOptimizer": prepared.Prepared("_optimizer"),
+        f"{library}._FabricDataLoader": prepared.Prepared(),
+    }
+
+
+def _load() -> None:
+    for module in _CONNECTOR_MODULES:
+        when_imported(module, lambda connector: setattr(connector, "_IS_INTERACTIVE", False))
+    for module, feature in _ON_IMPORT:
+        install_on_import(module, feature)
+
+
+FRAMEWORK = Framework(
+    kinds={
+        **_declare_trainer("lightning", "lightning.pytorch"),
+        **_declare_trainer("pytorch_lightning", "pytorch_lightning"),
+        **_declare_fabric("lightning", "lightning.fabric"),
+        **_declare_fabric("lightning_fabric", "lightning_fabric"),
+    },
+    attachments=[
+        _OnModules(),
+        RememberedDevice("_device", "lightning._DeviceDtypeModuleMixin", "lightning_fabric._DeviceDtypeModuleMixin"),
+    ],
+    load=_load,
+)

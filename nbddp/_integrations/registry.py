@@ -1,48 +1,60 @@
-"""Makes training frameworks join the pool's group, where they would otherwise train each rank alone.
+"""The table of frameworks. Importing it registers their kinds, which every process does once it has torch.
 
-Runs on a rank. A framework is adapted when it is imported, and never imported for that. Each cell is to a framework
-what a script under torchrun would be, and what an earlier cell made goes on working.
+The functions make frameworks join a rank's or a script's group, where they would otherwise train each rank alone. A
+framework is adapted when it is imported, and never imported for that. Each cell is to a framework what a script under
+torchrun would be, and what an earlier cell made goes on working.
 """
 
 from __future__ import annotations
 
-from nbddp import _host
 from nbddp._compat import patching
-from nbddp._integrations import accelerate, lightning, prepared, trainers
+from nbddp._integrations import accelerate, lightning, prepared, torchmetrics, trainers, transformers
 from nbddp._integrations.fsdp import sharding
+from nbddp._objects import dispatch
+from nbddp._objects.kinds import attachments
 
-#: In this order: settings before the states that making them resets, and those before what is built on both.
-_JOINERS = {**accelerate.JOINERS, **lightning.JOINERS}
+FRAMEWORKS = (
+    accelerate.FRAMEWORK,
+    transformers.FRAMEWORK,
+    lightning.FRAMEWORK,
+    torchmetrics.FRAMEWORK,
+    sharding.FRAMEWORK,
+)
+
+dispatch.register(trainers.KINDS | prepared.KINDS)
+for _framework in FRAMEWORKS:
+    dispatch.register(_framework.kinds)
+    attachments.REGISTERED.extend(_framework.attachments)
 
 
 def load() -> None:
-    """What is the same for every rank, and so can be done before the fork."""
-    lightning.install()
-    sharding.install()
+    for framework in FRAMEWORKS:
+        framework.load()
 
 
 def install() -> None:
-    accelerate.install()
+    for framework in FRAMEWORKS:
+        framework.install()
 
 
 def begin_cell() -> None:
-    accelerate.begin_cell()
-    sharding.begin_cell()
-    for name, join in _JOINERS.items():
-        for arrival in [arrival for arrival in trainers.arrivals if arrival[0] == name]:
-            join(arrival[1])
-            # By identity, and only now: if joining failed, the next cell must not find it set up for one process.
-            trainers.arrivals[:] = [other for other in trainers.arrivals if other is not arrival]
-    trainers.arrivals.clear()
+    for framework in FRAMEWORKS:
+        framework.begin_cell()
+    trainers.join_arrivals()
 
 
 def end_cell() -> None:
-    sharding.end_cell()
+    for framework in FRAMEWORKS:
+        framework.end_cell()
     patching.restore_environment()
-    if prepared.unprepared:
-        names = ", ".join(f"`{name}`" for name in sorted(set(prepared.unprepared.values())))
-        _host.current.notice(
-            f"what Accelerate or Fabric had prepared in {names} went with the ranks that were replaced, so this cell "
-            "had the plain objects, which are neither split nor synchronised. Prepare them again."
-        )
-        prepared.unprepared.clear()
+    prepared.tell_of_vacancies()
+
+
+def start_script(device_type: str) -> None:
+    for framework in FRAMEWORKS:
+        framework.start_script(device_type)
+
+
+def change_world() -> None:
+    for framework in FRAMEWORKS:
+        framework.change_world()

@@ -1,19 +1,18 @@
-"""Process-group backends that a package registers when it is imported. Runs on ranks and in exported scripts."""
+"""SageMaker's process-group backend, which registers when it is imported. Runs on ranks and in exported scripts."""
 
 from __future__ import annotations
 
 import importlib
 
-_MODULES = {"smddp": "smdistributed.dataparallel.torch.torch_smddp"}
+_MODULE = "smdistributed.dataparallel.torch.torch_smddp"
 
 
-def load(name: str) -> None:
-    """Import whatever registers the backend `name`, if it is installed. One that is installed but broken raises."""
-    for backend, module in _MODULES.items():
-        # "cpu:gloo,cuda:smddp" names a backend for each kind of device.
-        if backend in (part.rpartition(":")[2].strip() for part in name.lower().split(",")):
-            try:
-                importlib.import_module(module)
-            except ModuleNotFoundError as error:
-                if not f"{module}.".startswith(f"{error.name}."):
-                    raise
+def load(backend: str) -> None:
+    """Register smddp, if `backend` names it and it is installed. If it is installed but broken, this raises."""
+    # "cpu:gloo,cuda:smddp" names a backend for each kind of device.
+    if "smddp" in (part.rpartition(":")[2].strip() for part in backend.lower().split(",")):
+        try:
+            importlib.import_module(_MODULE)
+        except ModuleNotFoundError as error:
+            if not f"{_MODULE}.".startswith(f"{error.name}."):
+                raise

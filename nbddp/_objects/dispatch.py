@@ -1,97 +1,110 @@
-"""Chooses the handler for an object or a record. It imports neither torch nor NumPy unless the process has."""
+"""The registry of kinds: which handler an object or a record goes to. Runs wherever objects are scanned or patched.
+
+It imports neither torch nor NumPy unless the process has, or a record needs it. A new kind is a handler in `kinds`
+and a row of `_KINDS`. A framework's kinds are given to `register`, and go before the rows.
+"""
 
 from __future__ import annotations
 
 import enum
+import functools
 import importlib
+import pkgutil
 import sys
 import types
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from nbddp._compat.pytorch import compiled
+from nbddp._objects import extensions
 from nbddp._objects.kinds import base, bulk, code, instances, type_hints
 from nbddp._objects.kinds.base import Handler
-from nbddp._objects.origins import HEAP_TYPE, is_importable
+from nbddp._objects.origins import HEAP_TYPE, is_importable, stock_names
 from nbddp._protocol.records import Kind
 
-_HOMES = {
-    Kind.ARRAY: ("arrays", "ARRAY"),
-    Kind.VIEW: ("arrays", "ARRAY"),
-    Kind.STORAGE: ("tensors", "STORAGE"),
-    Kind.TENSOR: ("tensors", "TENSOR"),
-    Kind.SHARD: ("dtensors", "SHARD"),
-    Kind.WRAPPER: ("wrapped_models", "WRAPPER"),
-}
-_BY_KIND: dict[Kind, Handler] = {
-    Kind.LIST: base.LIST,
-    Kind.DICT: base.DICT,
-    Kind.SET: base.SET,
-    Kind.BULK: bulk.BULK,
-    Kind.OBJECT: instances.OBJECT,
-    Kind.FUNCTION: code.FUNCTION,
-    Kind.CELL: code.CELL,
-    Kind.CLASS: code.CLASS,
-}
-_CONTAINERS: dict[type, Handler] = {list: base.LIST, dict: base.DICT, set: base.SET}
+
+class _Row(NamedTuple):
+    #: As "module:NAME", in `kinds`. It is imported when it is first needed.
+    handler: str
+    #: The kinds of record that it makes objects from. One that describes objects as OBJECT records names none.
+    kinds: tuple[Kind, ...] = ()
+    #: The classes whose instances it describes, each as "module:Class".
+    classes: tuple[str, ...] = ()
+    subclasses_too: bool = True
+
+
+#: A class goes to the first row that takes it.
+_KINDS = (
+    _Row("base:LIST", (Kind.LIST,)),
+    _Row("base:DICT", (Kind.DICT,)),
+    _Row("base:SET", (Kind.SET,)),
+    _Row("bulk:BULK", (Kind.BULK,)),
+    _Row("instances:OBJECT", (Kind.OBJECT,)),
+    _Row("code:FUNCTION", (Kind.FUNCTION,)),
+    _Row("code:CLASS", (Kind.CLASS,), ("builtins:type",)),
+    _Row("code:CELL", (Kind.CELL,), ("types:CellType",)),
+    _Row("arrays:ARRAY", (Kind.ARRAY, Kind.VIEW), ("numpy:ndarray", "numpy:memmap"), subclasses_too=False),
+    _Row("dtensors:SHARD", (Kind.SHARD,)),
+    _Row("tensors:TENSOR", (Kind.TENSOR,), ("torch:Tensor",)),
+    _Row("tensors:STORAGE", (Kind.STORAGE,), ("torch:UntypedStorage",)),
+    _Row("tensors:TYPED_STORAGE", classes=("torch:TypedStorage",)),
+    _Row("wrapped_models:WRAPPER", (Kind.WRAPPER,), ("torch.nn.parallel:DistributedDataParallel",)),
+    _Row("wrapped_models:WRAPPER", classes=(compiled.MODULE_CLASS,)),
+    _Row("models:MODULE", classes=("torch.nn:Module",)),
+    _Row("models:OPTIMIZER", classes=("torch.optim:Optimizer",)),
+    _Row("models:SCHEDULER", classes=("torch.optim.lr_scheduler:LRScheduler",)),
+    _Row("models:SAMPLER", classes=("torch.utils.data:DistributedSampler",)),
+    _Row("models:DATA", classes=("torch.utils.data:Dataset",)),
+)
+_BY_KIND = {kind: row for row in _KINDS for kind in row.kinds}
+_BY_CLASS = [(target.split(":"), row) for row in _KINDS for target in row.classes]
+_registered: dict[str, Handler] = {}
+
+
+def register(handlers: Mapping[str, Handler]) -> None:
+    """Give the instances of each class, named as `stock_names` does, and of its subclasses to a handler."""
+    _registered.update(handlers)
+
+
+@functools.cache
+def _load_extensions() -> None:
+    for module in extensions:
+        importlib.import_module(module)
+
+
+@functools.cache
+def _handler(name: str) -> Handler:
+    handler: Handler = pkgutil.resolve_name(f"nbddp._objects.kinds.{name}")
+    return handler
 
 
 def for_kind(kind: Kind) -> Handler:
-    if kind not in _BY_KIND:
-        module, name = _HOMES[kind]
-        _BY_KIND[kind] = getattr(importlib.import_module(f"nbddp._objects.kinds.{module}"), name)
-    return _BY_KIND[kind]
+    return _handler(_BY_KIND[kind].handler)
 
 
 def for_object(obj: Any, by_class: dict[type, Handler]) -> Handler:
     """`by_class` is the caller's cache. It is short-lived, so that it keeps no notebook class alive."""
     cls = type(obj)
-    if cls in _CONTAINERS:
-        return bulk.BULK if len(obj) >= bulk.FROM_LENGTH else _CONTAINERS[cls]
+    if cls in base.CONTAINERS:
+        return bulk.BULK if len(obj) >= bulk.FROM_LENGTH else base.CONTAINERS[cls]
     if cls is types.FunctionType:
-        return for_kind(Kind.WRAPPER) if _is_compiled_function(obj) else code.FUNCTION
+        return for_kind(Kind.WRAPPER) if compiled.compiled_from(obj) else code.FUNCTION
     if cls not in by_class:
         by_class[cls] = for_class(cls)
     return by_class[cls]
 
 
 def for_class(cls: type) -> Handler:
-    if issubclass(cls, type):
-        return code.CLASS
-    if cls is types.CellType:
-        return code.CELL
-    if (numpy := sys.modules.get("numpy")) and cls in (numpy.ndarray, numpy.memmap):
-        return for_kind(Kind.ARRAY)
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return instances.OBJECT
-    from nbddp._integrations import trainers
-    from nbddp._objects.kinds import models, tensors
-
-    if of_framework := trainers.handler_for(cls):
-        return of_framework
-    dynamo = sys.modules.get("torch._dynamo.eval_frame")
-    for bases, handler in (
-        (torch.Tensor, for_kind(Kind.TENSOR)),
-        (torch.UntypedStorage, for_kind(Kind.STORAGE)),
-        (torch.TypedStorage, tensors.TYPED_STORAGE),
-        (torch.nn.parallel.DistributedDataParallel, for_kind(Kind.WRAPPER)),
-        (dynamo.OptimizedModule if dynamo else (), for_kind(Kind.WRAPPER)),
-        (torch.nn.Module, models.MODULE),
-        (torch.optim.Optimizer, models.OPTIMIZER),
-        (torch.optim.lr_scheduler.LRScheduler, models.SCHEDULER),
-        (torch.utils.data.DistributedSampler, models.SAMPLER),
-        (torch.utils.data.Dataset, models.DATA),
-    ):
-        if issubclass(cls, bases):
-            return handler
+    if "torch" in sys.modules:
+        _load_extensions()
+        for name in stock_names(cls):
+            if name in _registered:
+                return _registered[name]
+    for (module, name), row in _BY_CLASS:
+        stock = getattr(sys.modules.get(module), name, None)  # until its module is imported, it has no instances
+        if stock is not None and (cls is stock or (row.subclasses_too and issubclass(cls, stock))):
+            return _handler(row.handler)
     return instances.OBJECT
-
-
-def _is_compiled_function(function: Any) -> bool:
-    if "_torchdynamo_orig_callable" not in vars(function):
-        return False
-    from nbddp._compat.pytorch.compiled import compiled_from
-
-    return compiled_from(function) is not None
 
 
 def goes_by_name(obj: Any) -> bool:

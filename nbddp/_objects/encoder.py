@@ -1,4 +1,7 @@
-"""Turns one object's parts into a record: values go in line, and every other object becomes a reference."""
+"""Turns one object's parts into a record: values go in line, and every other object becomes a reference.
+
+Runs wherever objects are scanned. Equal parts give equal bytes in any process, so digests tell what has changed.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +53,8 @@ class Encoder(pickle.Pickler):
         self._file.truncate()
         if parts.shell is not None:
             self.dump(parts.shell)
-        length, count, shell_blobs = self._file.tell(), len(self._refs), self._blobs[bool(parts.content) :]
+        length, count = self._file.tell(), len(self._refs)
+        shell_blobs = self._blobs[bool(parts.content) :]  # the content can be patched, so it is not of the shell
         self.dump(parts.state)
         data = self._file.getvalue()
         shell = xxhash.xxh3_64_intdigest(data[:length] + _digests(shell_blobs)) if length else 0
@@ -65,6 +69,7 @@ class Encoder(pickle.Pickler):
         return Record(parts.kind, data, refs, found, digest, parts.traits, (shell, length, count), parts.source)
 
     def persistent_id(self, obj: Any) -> int | None:
+        """An index into the record's `refs`; if negative, it counts its blobs from -1. None keeps `obj` in line."""
         cls = type(obj)
         if cls in _NATIVE:
             return SUPPRESS if obj is argparse.SUPPRESS else None
@@ -114,6 +119,7 @@ class Encoder(pickle.Pickler):
             if not is_importable(obj, reduced) and getattr(obj, "__module__", None) == "__main__":
                 raise TypeError(f"it is pickled by the name {reduced!r}, which only this process knows")
             return reduced
+        # What the reducer made just now has no identity to keep. Its iterators are drained, so that their items show.
         reduced = list(reduced)
         reduced[3:5] = (None if items is None else list(items) for items in reduced[3:5])
         self._in_line.update(instances.temporaries(reduced))

@@ -1,4 +1,4 @@
-"""Placement belongs to a module, and not to each of its tensor objects.
+"""Placement belongs to a module, and not to each of its tensor objects. Runs on both sides, and moves nothing itself.
 
 `.to()`, `.float()` and a metric's `reset()` put new tensors in a module's slots. On the other side such a tensor goes
 where the slot's last one was, and one in a new slot goes where the rest of the model is. So a model stays whole.
@@ -6,23 +6,25 @@ where the slot's last one was, and one in a new slot goes where the rest of the 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
+
+from nbddp._compat.pytorch.modules import own_buffers, own_children, own_parameters
 
 Place = TypeVar("Place", bound=Hashable)
 
 
 def slots(module: Any) -> dict[str, torch.Tensor]:
     """Its own parameters, buffers and tensor attributes, by name."""
-    own = vars(module)
-    found = {**own, **own.get("_parameters", {}), **own.get("_buffers", {})}
+    found = {**vars(module), **own_parameters(module), **own_buffers(module)}
     return {name: value for name, value in found.items() if issubclass(type(value), torch.Tensor)}
 
 
 def _children(module: Any) -> list[Any]:
-    return [child for child in vars(module).get("_modules", {}).values() if isinstance(child, torch.nn.Module)]
+    return [child for child in own_children(module).values() if isinstance(child, torch.nn.Module)]
 
 
 def places(
@@ -36,6 +38,7 @@ def places(
     spread: dict[int, set[Place]] = {}
 
     def spread_of(module: Any) -> set[Place]:
+        """The places that the parameters and buffers in and under it had."""
         if id(module) not in spread:
             own = spread[id(module)] = {p for name, p in known.get(id(module), {}).items() if name not in vars(module)}
             own.update(*map(spread_of, _children(module)))
@@ -59,12 +62,8 @@ def places(
 
 
 def device_of(module: Any) -> torch.device | None:
-    """Where its first tensor is."""
-    own = vars(module)
-    registered = (t for table in ("_parameters", "_buffers") for t in own.get(table, {}).values() if t is not None)
-    below = (device for child in _children(module) if (device := device_of(child)))
-    return next((t.device for t in registered), None) or next(below, None) or _first(slots(module))
-
-
-def _first(tensors: Mapping[str, torch.Tensor]) -> torch.device | None:
-    return next((tensor.device for tensor in tensors.values()), None)
+    """Where its first parameter or buffer is; else where its children are; else where its first tensor attribute is."""
+    registered = (t.device for t in (*own_parameters(module).values(), *own_buffers(module).values()) if t is not None)
+    below = filter(None, map(device_of, _children(module)))
+    attributes = (tensor.device for tensor in slots(module).values())
+    return next(itertools.chain(registered, below, attributes), None)

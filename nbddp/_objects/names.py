@@ -1,4 +1,4 @@
-"""Which global names a cell or a function uses. Pure: it looks at code and runs none of it.
+"""Which global names a cell or a function uses. Runs in any process: it looks at code and runs none of it.
 
 The answer errs towards too many reads, because a missing name fails a cell while a spare one only costs time.
 """

@@ -1,4 +1,7 @@
-"""Where code comes from: a library, the user's own module, or the notebook; and whether a name leads to an object."""
+"""Where code comes from: a library, the user's own module, or the notebook; and whether a name leads to an object.
+
+Runs in any process. It looks only at modules that are imported, and imports none.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ import site
 import sys
 import sysconfig
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +100,11 @@ def imported_as(module: Any) -> str | None:
 
 def name_of(obj: Any) -> str:
     return str(getattr(obj, "__qualname__", None) or obj.__name__)
+
+
+def stock_names(cls: type) -> Iterator[str]:
+    """A class and its bases, each as "package.Class": names that need no import, and outlast a library's moves."""
+    return (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
 
 
 def is_importable(obj: Any, qualname: str | None = None, module: object = None) -> bool:

@@ -1,20 +1,22 @@
 """Applies the other side's records to this side: makes the new objects, and patches the known ones in place.
 
-Either all of a patch happens or none: each step can be undone, except writes to large buffers, which cannot fail and
-come last. In the notebook, an object that cannot be made costs only itself, and becomes a stand-in.
+Runs on both sides. Either all of a patch happens or none: each step can be undone, except writes to large buffers,
+which cannot fail and come last. In the notebook, an object that cannot be made costs only itself, and becomes a
+stand-in.
 """
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import functools
 import io
+import logging
 import pickle
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from nbddp import _host
 from nbddp._objects import dispatch
 from nbddp._objects.buffers import blobs, devices, mappings
 from nbddp._objects.encoder import SUPPRESS
@@ -25,6 +27,8 @@ from nbddp._objects.scan import Scan
 from nbddp._objects.stand_ins import Remote
 from nbddp._objects.table import UNBOUND, Entry, Table
 from nbddp._protocol.records import Blob, Key, Kind, Record, Trait
+
+_log = logging.getLogger(__name__)
 
 _CODE = (Kind.CLASS, Kind.FUNCTION)
 _CONTAINERS = {Kind.LIST: list, Kind.DICT: dict, Kind.SET: set}
@@ -59,7 +63,10 @@ class Patch:
         self._moves: dict[int, tuple[Any, str]] = {}  # by id(storage)
         self._replaced: dict[Key, Any] = {}  # the old objects
         self._undo: list[Callable[[], object]] = []
-        self._ending: tuple[list[Callable[[], object]], ...] = ([], [], [])
+        # What `finish` does, in this order.
+        self._writes: list[Callable[[], object]] = []
+        self._after_moves: list[Callable[[], object]] = []
+        self._last: list[Callable[[], object]] = []
         self._key: Key = ""
 
     def prepare(self) -> None:
@@ -75,19 +82,23 @@ class Patch:
                 for self._key in dict.fromkeys([*simple, *code, *order]):
                     self._apply_or_excuse(self._key, self.records[self._key])
         except BaseException:
-            self._roll_back(0)
+            if not self._roll_back(0):
+                _host.current.notice(
+                    "an update of variables was cut short, and an object could not be put back as it was. It may be "
+                    "partly updated: make it again if it misbehaves."
+                )
             self._let_go()
             raise
 
     def finish(self, epoch: int | None) -> None:
         """The part that must not be interrupted. With no `epoch`, the table is a throwaway."""
         with collector_paused():
-            for action in self._ending[0]:
+            for action in self._writes:
                 action()
             for key, obj in self.objects.items():
                 self.table.put(key, Entry(obj, self.records[key]))
             self._settle()
-            for action in (*self._ending[1], *self._ending[2]):
+            for action in (*self._after_moves, *self._last):
                 action()
             if epoch is not None:
                 self._rebase(epoch)
@@ -95,10 +106,10 @@ class Patch:
 
     def _let_go(self) -> None:
         """These refer back to the patch, and the cycle would keep its objects and segments alive."""
-        for actions in (self._undo, *self._ending):
+        for actions in (self._undo, self._writes, self._after_moves, self._last):
             actions.clear()
 
-    # What handlers ask.
+    # What handlers ask: see `Patching`.
 
     def overwrite(self, blob: Blob, address: int) -> None:
         if blob.size > mappings.MAP_FROM:
@@ -109,7 +120,7 @@ class Patch:
             self.blobs.overwrite(blob, address)
 
     def at_end(self, action: Callable[[], object], last: bool = False) -> None:
-        self._ending[2 if last else 0].append(action)
+        (self._last if last else self._writes).append(action)
 
     def device_for(self, storage: Record) -> str:
         return self._devices.get(id(storage)) or (devices.own() if storage.traits & Trait.GPU else "cpu")
@@ -117,10 +128,9 @@ class Patch:
     def move(self, tensor: Any, device: str, then: Callable[[], object] | None = None) -> None:
         self._moves[id(tensor.untyped_storage())] = (tensor.untyped_storage(), device)
         if then:
-            self._ending[1].append(then)
+            self._after_moves.append(then)
 
     def variants(self, record: Record) -> Iterator[tuple[Record, Any]]:
-        """Each rank's record of the object being filled, with its state."""
         for variant in self._all_ranks(self._key) if self._all_ranks else [record]:
             if variant.kind is record.kind:
                 yield variant, self._load(variant, state=True, resolve=lambda key: None)
@@ -128,17 +138,15 @@ class Patch:
     # The steps.
 
     def _needs(self, key: Key, names: bool) -> Iterator[Key]:
+        """What should be patched before `key`. It fetches the records of the objects that this side lacks."""
         entries = self.table.entries
         record = self.records.get(key) or entries[key].record
-        for ref in () if record is None else record.refs[:1] if self._unwraps(key) else record.refs:
+        if record is None:
+            return
+        for ref in record.refs[:1] if self._unwraps(key) else record.refs:
             entry = entries.get(ref)
-            if (
-                ref not in self.records
-                and isinstance(ref, int)
-                and entry is None
-                and self._lookup
-                and key in self.records
-            ):
+            unknown = isinstance(ref, int) and entry is None and ref not in self.records
+            if unknown and self._lookup and key in self.records:
                 self.records[ref] = self._lookup(ref)
             if ref in self.records and (names or isinstance(ref, int)):
                 self._parents.setdefault(ref, key)
@@ -157,11 +165,14 @@ class Patch:
             if child is not None:
                 seen.add(child)
                 stack.append((child, self._needs(child, names)))
-            elif stack.pop() and key is not None and key in self.records:
+                continue
+            stack.pop()
+            if key is not None and key in self.records:
                 order.append(key)
         return order
 
     def _unwraps(self, key: Key) -> bool:
+        """Whether it is a wrapper that the ranks made, in whose place the notebook gets what it wraps."""
         return self.table.in_notebook and key not in self.table.entries and self.records[key].kind is Kind.WRAPPER
 
     def _note_devices(self, keys: list[Key]) -> None:
@@ -180,7 +191,8 @@ class Patch:
         mark = len(self._undo)
         try:
             self._apply(key, record)
-        except Exception as error:
+        except Exception as error:  # unpickling runs the user's code
+            _log.debug("cannot patch a part of %s: %s", self.name_of(key), type(error).__name__)
             if isinstance(key, str) and ":" in key and isinstance(error, ImportError):
                 return  # no code here can see that module either
             if not self.table.in_notebook:
@@ -196,16 +208,14 @@ class Patch:
                 self.objects[key] = Remote(f"`{self.name_of(key)}`, or a part of it, {why}")
 
     def name_of(self, key: Key) -> str:
-        for _ in self._parents:
+        for _ in self._parents:  # no more steps than that, should they form a cycle
             if isinstance(key, int):
                 key = self._parents.get(key, key)
         return key.lstrip("@") if isinstance(key, str) else "a value"
 
     def _apply(self, key: Key, record: Record) -> None:
         if isinstance(key, str):
-            opaque = record.kind is Kind.OPAQUE
-            absent = record.kind is Kind.ABSENT
-            self._bind(key, self._stand_in(record) if opaque else UNBOUND if absent else self._load(record, state=True))
+            self._bind(key, self._value_of_name(record))
             return
         if self._unwraps(key):
             return
@@ -216,11 +226,17 @@ class Patch:
         old = None
         if entry and entry.obj is obj:
             old = handler.state_of(obj)
-            if record.kind is not Kind.STORAGE and (record.kind is not Kind.ARRAY or old[1] is not None):
+            only_bytes = record.kind is Kind.STORAGE or (record.kind is Kind.ARRAY and old[1] is None)
+            if not only_bytes:  # `overwrite` undoes those itself
                 self._undo.append(lambda: handler.fill(obj, old, record, self, handler.state_of(obj)))
         handler.fill(obj, state, record, self, old)
         if entry and entry.obj is not obj and not isinstance(entry.obj, Remote) and record.kind is Kind.OBJECT:
             self.at_end(lambda: self._adopt(key, handler, entry.obj, obj))
+
+    def _value_of_name(self, record: Record) -> Any:
+        if record.kind is Kind.OPAQUE:
+            return self._stand_in(record)
+        return UNBOUND if record.kind is Kind.ABSENT else self._load(record, state=True)
 
     def _adopt(self, key: Key, handler: Handler, old: Any, fresh: Any) -> None:
         """Keep the old object after all if it can take the new one's contents, so that every alias follows."""
@@ -252,6 +268,7 @@ class Patch:
         return obj
 
     def _can_keep(self, entry: Entry, new: Record) -> bool:
+        """Whether the object that is here can be filled in place, so that no new one is made."""
         old, obj = entry.record, entry.obj
         if new.kind is Kind.OPAQUE or old is None or isinstance(obj, Remote):
             return new.kind is Kind.OPAQUE
@@ -301,10 +318,16 @@ class Patch:
             )
         return Remote(f"{what}, so it stayed in the notebook. Make it inside the %%ddp cell.")
 
-    def _roll_back(self, mark: int) -> None:
+    def _roll_back(self, mark: int) -> bool:
+        """Returns whether every step since `mark` could be undone."""
+        undone = True
         while len(self._undo) > mark:
-            with contextlib.suppress(Exception):  # go on: the other objects can still be put right
+            try:
                 self._undo.pop()()
+            except Exception:  # go on: the other objects can still be put right
+                _log.debug("a step of a patch cannot be undone", exc_info=True)
+                undone = False
+        return undone
 
     def _settle(self) -> None:
         """Put replacements where the old objects were, and tensors on their devices."""
@@ -336,7 +359,7 @@ class Patch:
         for key in self.objects:
             record, obj = entries[key].record, entries[key].obj
             on_host = record and record.kind is Kind.STORAGE and obj.device.type == "cpu" and not record.traits
-            if record and (on_host or record.kind in (Kind.BULK, Kind.OPAQUE) or (record.kind is Kind.ARRAY)):
+            if record and (on_host or record.kind in (Kind.BULK, Kind.OPAQUE, Kind.ARRAY)):
                 continue  # these are as sent, and too large to hash again for nothing
             again.add(key)
         scan.visit(sorted(again, key=str), avoid=_Known(self.table, again))

@@ -1,25 +1,14 @@
-"""Objects that must stay in their process although pickle would take them, or part of them."""
+"""How far it reaches when an object cannot be pickled. Runs on a rank, on a scan that has finished visiting.
+
+The other side never gets a library's object with a part missing, nor a new object that nothing there can reach.
+"""
 
 from __future__ import annotations
 
 from collections import deque
-from typing import TYPE_CHECKING, Any
 
+from nbddp._objects.scan import Scan
 from nbddp._protocol.records import Key, Kind, Record, Trait
-
-if TYPE_CHECKING:
-    from nbddp._objects.scan import Scan
-
-_OF_THE_PROCESS = ("ipykernel", "ipywidgets", "comm", "IPython.core.interactiveshell", "torch.distributed.device_mesh")
-
-
-def check(obj: Any, in_notebook: bool) -> None:
-    cls = type(obj)
-    module = str(cls.__module__)
-    if module.startswith(_OF_THE_PROCESS) and any(f"{module}.".startswith(f"{name}.") for name in _OF_THE_PROCESS):
-        raise TypeError(f"a {cls.__name__} belongs to the process that made it")
-    if module == "torch._C" and cls.__name__ == "Generator" and obj.device.type != "cpu" and not in_notebook:
-        raise TypeError("a CUDA generator would start CUDA in the kernel")
 
 
 def spread_failures(scan: Scan) -> None:

@@ -1,4 +1,7 @@
-"""Swaps objects that could not be patched in place for their replacements, wherever Python lets one do that."""
+"""Swaps objects that could not be patched in place for their replacements, wherever Python lets one do that.
+
+Runs wherever objects are patched. Afterwards no dict, list, closure cell or attribute holds an old one.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from nbddp._objects.table import Table
 
 
 def relink(swaps: Sequence[tuple[Any, Any]], table: Table) -> None:
-    """Reaches dicts, lists, closure cells and attributes. The sender sends again the tuples that it knows of."""
+    """A tuple cannot be changed, so the sender sends again those that it knows of."""
     new = {id(old): fresh for old, fresh in swaps}
     known = [entry.obj for entry in table.entries.values()]
     storages = {id(old): fresh for old, fresh in swaps if type(old).__name__ == "UntypedStorage"}

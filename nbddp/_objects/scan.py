@@ -1,17 +1,16 @@
 """Finds what has changed on this side: encodes everything that some names reach, and compares it with the table.
 
-A scan changes nothing until `commit`, so it can be interrupted or refused at no cost. It never recurses, so the
-depth of the data does not matter.
+Runs on both sides. A scan changes nothing until `commit`, so it can be interrupted or refused at no cost. It never
+recurses, so the depth of the data does not matter.
 """
 
 from __future__ import annotations
 
 import bisect
-import contextlib
 import importlib
 import linecache
+import logging
 import pickle
-import re
 import sys
 import weakref
 from collections import deque
@@ -20,8 +19,9 @@ from typing import Any
 
 import xxhash
 
+from nbddp._compat.pytorch import modules
 from nbddp._errors import NbddpError
-from nbddp._objects import dispatch, refusals
+from nbddp._objects import dispatch, values
 from nbddp._objects.buffers import blobs, mappings
 from nbddp._objects.encoder import Encoder
 from nbddp._objects.kinds.base import Handler, Parts, indexed
@@ -32,6 +32,8 @@ from nbddp._objects.table import UNBOUND, Entry, Table
 from nbddp._protocol.messages import printable
 from nbddp._protocol.records import ABSENT, Key, Kind, Record, Trait
 from nbddp._resources import free_memory, in_words
+
+_log = logging.getLogger(__name__)
 
 _CHECK_ROOM_FROM = 64 << 20
 
@@ -125,7 +127,7 @@ class Scan:
         try:
             if isinstance(key, str):
                 return self._encoder.encode(Parts(Kind.NAME, None, obj))
-            refusals.check(obj, self.table.in_notebook)
+            values.check_can_travel(obj, self.table.in_notebook)
             record = self._encoder.encode(dispatch.for_object(obj, self._handlers).describe(obj, self))
             if record.kind is Kind.ARRAY or record.kind is Kind.VIEW:
                 self._arrays = None
@@ -134,7 +136,7 @@ class Scan:
             raise
         except RecursionError:
             self.failures[key] = "it is nested too deeply"
-        except Exception as error:
+        except Exception as error:  # pickling runs the user's code; the opaque record carries the reason
             self.failures[key] = printable(str(error) or type(error).__name__)
         finally:
             self.current = None
@@ -151,13 +153,8 @@ class Scan:
         assert self.current is not None
         key = self.table.keys.get(id(obj)) or self._new_keys.get(id(obj))
         if key is None:
-            label = self._label(self.current, obj)
-            key = (
-                xxhash.xxh3_64_intdigest(
-                    ascii((self.current, label or position, type(obj).__name__)).encode(), self._epoch
-                )
-                >> 1
-            )
+            step = (self.current, self._label(self.current, obj) or position, type(obj).__name__)
+            key = xxhash.xxh3_64_intdigest(ascii(step).encode(), self._epoch) >> 1
             while key in self.objects or key in self.table.entries:
                 key += 1
             self._new_keys[id(obj)], self.objects[key] = key, obj
@@ -185,10 +182,10 @@ class Scan:
             key = parent
         self._labels = None
         path = (key.lstrip("@").replace(":", ".") if isinstance(key, str) else "a value") + "".join(reversed(labels))
-        path = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]|\.untyped_storage\(\)", _as_attribute, path)
+        path = modules.as_written(path).replace(".untyped_storage()", "")
         return printable(path if len(path) < 200 else f"{path[:100]} ... {path[-80:]}")
 
-    # What handlers ask while they describe an object.
+    # What handlers ask while they describe an object: see `Scanning`.
 
     def knows(self, obj: Any) -> bool:
         return id(obj) in self.table.keys or id(obj) in self._new_keys
@@ -220,7 +217,6 @@ class Scan:
             )
 
     def array_around(self, address: int, size: int) -> tuple[Any, int] | None:
-        """The known NumPy array whose memory includes these bytes, and their offset in it."""
         if "numpy" not in sys.modules:
             return None
         if self._arrays is None:
@@ -261,6 +257,7 @@ class Scan:
                 # The other side will make a new object for it, and must put that where the old one is.
                 if entry.private or (isinstance(key, int) and not _patchable(entry.record, record)):
                     upwards.append(key)
+        # Its holders go too, so that the other side fills them with the new object.
         parents = self.parents() if upwards else {}
         while upwards:
             for parent in parents.get(upwards.pop(), ()):
@@ -268,6 +265,7 @@ class Scan:
                     changed[parent] = self.records[parent]
                     if self.records[parent].kind in (Kind.VIEW, Kind.STORAGE) or self.table.private_among([parent]):
                         upwards.append(parent)
+        # The other side lacks the keys of private objects, so a record that names one brings it along.
         downwards = list(changed.values())
         while downwards:
             for key in self.table.private_among(downwards.pop().refs):
@@ -296,6 +294,7 @@ class Scan:
         return self._encoder.modules | self._encoder.homes | self.code.imports
 
     def submodules(self, attributes: set[str]) -> list[str]:
+        """The imported submodules that code can reach through these attributes of the modules that were met."""
         found: list[str] = []
         attributes = attributes | self.code.attributes
         pending = sorted(self._encoder.modules)
@@ -313,16 +312,14 @@ def source_texts(records: Iterable[Record]) -> dict[str, str]:
 def import_submodules(names: Iterable[str]) -> None:
     for name in names:
         if name not in sys.modules:
-            with contextlib.suppress(Exception):  # the code that needs it will say what is wrong
+            try:
                 importlib.import_module(name)
+            except Exception:  # the code that needs it will say what is wrong
+                _log.debug("cannot import %s", name, exc_info=True)
 
 
 def _patchable(old: Record, new: Record) -> bool:
     return new.same_shell(old) and not new.traits & Trait.FIXED
-
-
-def _as_attribute(match: re.Match[str]) -> str:
-    return "" if not match[1] else f"[{match[1]}]" if match[1].isdigit() else f".{match[1]}"
 
 
 def _is_borrowed_storage(obj: Any) -> bool:

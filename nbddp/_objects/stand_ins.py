@@ -1,4 +1,4 @@
-"""The stand-in for a value that exists only in another process. Any use of it says why it is not here."""
+"""The stand-in, on either side, for a value that exists only in another process. Any use of it says why."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from nbddp._errors import NbddpError
 
 class Remote:
     __slots__ = ("__weakref__", "_why")
+    _why: str
 
     def __init__(self, why: str) -> None:
         object.__setattr__(self, "_why", why)

@@ -1,7 +1,7 @@
 """One process's half of the shared state: its namespace, and the objects that the other side knows by key.
 
-The table holds its objects strongly. A cell may change an object and then drop it, while the notebook still has an
-alias that must see the change.
+Runs on both sides. The table holds its objects strongly: a cell may change an object and then drop it, while the
+notebook still has an alias that must see the change.
 """
 
 from __future__ import annotations
@@ -31,9 +31,9 @@ class Namespace:
     def get(self, name: str) -> Any:
         if ":" in name:
             owner, attribute = _owner_of(name, load=False)
-            return (
-                vars(owner).get(attribute, UNBOUND) if isinstance(owner, type) else getattr(owner, attribute, UNBOUND)
-            )
+            if isinstance(owner, type):  # what it inherits is not its own
+                return vars(owner).get(attribute, UNBOUND)
+            return getattr(owner, attribute, UNBOUND)
         value = (self._own if name.startswith("@") else self.variables).get(name, UNBOUND)
         if name in PROVIDED or (name.startswith("__") and name.endswith("__") and len(name) > 4):
             return UNBOUND
@@ -43,10 +43,16 @@ class Namespace:
 
     def set(self, name: str, value: Any) -> None:
         home = self._own if name.startswith("@") else self.variables
-        if value is not UNBOUND:
-            setattr(*_owner_of(name, load=True), value) if ":" in name else home.update({name: value})
-        elif self.get(name) is not UNBOUND:
-            delattr(*_owner_of(name, load=False)) if ":" in name else home.pop(name)
+        if value is UNBOUND and self.get(name) is UNBOUND:
+            return
+        if ":" in name and value is UNBOUND:
+            delattr(*_owner_of(name, load=False))
+        elif ":" in name:
+            setattr(*_owner_of(name, load=True), value)
+        elif value is UNBOUND:
+            del home[name]
+        else:
+            home[name] = value
 
     def user_names(self) -> list[str]:
         hidden = self.hidden

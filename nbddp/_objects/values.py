@@ -1,4 +1,8 @@
-"""Values: objects with no identity worth keeping, which are pickled inside whatever holds them."""
+"""Values: objects with no identity worth keeping, which are pickled inside whatever holds them.
+
+Runs wherever objects are scanned or patched. What every process has its own of is never copied: it goes by name, or
+is refused.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,9 @@ from typing import Any
 
 import cloudpickle
 
-from nbddp._compat import seed_hooks
+from nbddp._compat import object_internals, seed_hooks
+from nbddp._compat.pytorch import modules
+from nbddp._objects.buffers import devices
 from nbddp._objects.kinds import instances, type_hints
 from nbddp._objects.kinds.base import in_order
 from nbddp._objects.origins import home_of_nameless, imported_as, is_nameless
@@ -41,11 +47,7 @@ _NOT_VALUES = (types.CellType, weakref.WeakSet, typing.TypeVar, io.TextIOWrapper
 _BY_CLOUDPICKLE = {
     cls: reducer for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items() if cls not in _NOT_VALUES
 }
-_GLOBAL_GENERATORS = (
-    ("random", "_inst", "random"),
-    ("numpy.random.mtrand", "_rand", "numpy.random"),
-    ("torch", "default_generator", "torch._C"),
-)
+_OF_THE_PROCESS = ("ipykernel", "ipywidgets", "comm", "IPython.core.interactiveshell", "torch.distributed.device_mesh")
 _METHODS = ("method", "builtin_function_or_method")
 _BUILTIN_TYPES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
 
@@ -60,9 +62,7 @@ def reducer_for(cls: Any) -> Reducer | None:
     if cls in _OURS or cls in _BY_CLOUDPICKLE:
         return _OURS.get(cls) or _BY_CLOUDPICKLE[cls]
     if module == "torch" and cls.__name__ == "device":
-        from nbddp._objects.buffers.devices import reduce_device
-
-        return reduce_device
+        return devices.reduce_device
     if module == "torch" and cls.__name__ in ("dtype", "layout", "memory_format", "qscheme"):
         return lambda value: (_attribute, ("torch", str(value).removeprefix("torch.")))
     if module.startswith("numpy") and (numpy := sys.modules["numpy"]):
@@ -74,13 +74,21 @@ def reducer_for(cls: Any) -> Reducer | None:
             return instances.reduce
     if module in type_hints.HOMES or cls.__name__.startswith("pybind11_detail_function_record"):
         return instances.reduce  # a function record arrives as its module, which must not get its key
-    if module.startswith("pandas._libs.tslibs") or (issubclass(cls, _IMMUTABLE) and not cls.__dictoffset__):
+    if module.startswith(object_internals.PANDAS_TIME_TYPES):
         return instances.reduce
-    return (
-        instances.reduce
-        if issubclass(cls, _IMMUTABLE) and module.partition(".")[0] in sys.stdlib_module_names
-        else None
-    )
+    # A subclass with attributes can change, unless it is the standard library's.
+    may_change = cls.__dictoffset__ and module.partition(".")[0] not in sys.stdlib_module_names
+    return instances.reduce if issubclass(cls, _IMMUTABLE) and not may_change else None
+
+
+def check_can_travel(obj: Any, in_notebook: bool) -> None:
+    """Refuse an object that must stay in its process although pickle would take it, or part of it."""
+    cls = type(obj)
+    module = str(cls.__module__)
+    if module.startswith(_OF_THE_PROCESS) and any(f"{module}.".startswith(f"{name}.") for name in _OF_THE_PROCESS):
+        raise TypeError(f"a {cls.__name__} belongs to the process that made it")
+    if not in_notebook and cls is getattr(sys.modules.get("torch"), "Generator", None) and obj.device.type != "cpu":
+        raise TypeError("a CUDA generator would start CUDA in the kernel")
 
 
 def global_reference(obj: Any) -> tuple[Any, ...] | None:
@@ -90,18 +98,18 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
             return _attribute, ("sys", name)
     if id(obj) in seed_hooks.travels_as:
         return _attribute, seed_hooks.travels_as[id(obj)][1]
-    for module, generator, public in _GLOBAL_GENERATORS:
-        if (own := getattr(sys.modules.get(module), generator, None)) is not None:
-            if obj is own:
-                return _attribute, (module, generator)
-            if type(obj).__name__ in _METHODS and obj.__self__ is own and hasattr(sys.modules[public], obj.__name__):
-                return _attribute, (public, obj.__name__)  # `from random import shuffle` draws from the global stream
+    for module, generator, functions in object_internals.global_generators():
+        own = getattr(sys.modules[module], generator)
+        if obj is own:
+            return _attribute, (module, generator)
+        if type(obj).__name__ in _METHODS and obj.__self__ is own and hasattr(sys.modules[functions], obj.__name__):
+            return _attribute, (functions, obj.__name__)  # `from random import shuffle` draws from the global stream
     cls = type(obj)
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])
     if is_nameless(obj) and (home := home_of_nameless(obj)):
         return _sentinel if cls is object else _attribute, home
-    if cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or cls.__name__.endswith(("Type", "_TYPE")):
+    if object_internals.may_be_singleton(cls):
         for name, value in vars(sys.modules.get(cls.__module__, sys)).items():
             if value is obj and cls.__module__ != "__main__":
                 return _attribute, (cls.__module__, name)
@@ -130,7 +138,7 @@ def _reduce_method(method: Any) -> tuple[Any, ...]:
     name = getattr(function, "__name__", "")
     own = getattr(owner, "__dict__", {})
     # By name, a wrapper's method becomes the plain module's in the notebook.
-    if name not in own and getattr(type(owner), name, None) is function and hasattr(owner, "_modules"):
+    if name not in own and getattr(type(owner), name, None) is function and modules.looks_like_a_module(owner):
         return _method_by_name, (owner, name)
     return types.MethodType, (function, owner)
 

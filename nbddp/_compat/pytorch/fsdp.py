@@ -31,6 +31,18 @@ STATE = Feature(
     ],
     probe=lambda: all(probe() for probe in _STATE_PROBES),
 )
+_LOCAL_PARTS = Feature(
+    "Reading a DTensor's own part",
+    "torch",
+    "a sharded model stays on the ranks",
+    needs=["torch.distributed.tensor:DTensor._local_tensor"],
+)
+
+
+def local_part(dtensor: Any) -> Any:
+    """The very tensor that holds this rank's part. The public `to_local` may give a view of it."""
+    _LOCAL_PARTS.require()
+    return dtensor._local_tensor
 
 
 def is_fully_sharded(module: Any) -> bool:

@@ -43,7 +43,7 @@ HOOKS = Feature(
     "Telling a module's hooks apart",
     "torch",
     "the hooks that shard a model travel with it, and it may not run in the notebook",
-    probe=lambda: hook_tables().issuperset((*_FLAGS, *FORWARD_HOOK_TABLES)),
+    probe=lambda: {*_FLAGS, *FORWARD_HOOK_TABLES}.issubset(_of_an_empty_module()),
 )
 
 
@@ -87,5 +87,5 @@ def hook_tables() -> frozenset[str]:
 def hooks_behind(attributes: Mapping[str, Any], table: str) -> dict[int, Any]:
     """For each entry of a hook table among a module's attributes: the function that the entry is about."""
     hooks = attributes.get(_FLAGS.get(table, table), {}) if HOOKS.holds else {}
-    found = {key: hooks.get(key) for key in attributes.get(table, ())}
+    found: dict[int, Any] = {key: hooks.get(key) for key in attributes.get(table, ())}
     return {key: hook.hook if type(hook).__name__ == "_WrappedHook" else hook for key, hook in found.items()}

@@ -27,6 +27,7 @@ from nbddp._export.runtime.mirror import Mirror
 from nbddp._export.runtime.per_rank import PerRank
 from nbddp._export.runtime.seeds import Seeds
 from nbddp._export.runtime.view import View
+from nbddp._integrations import registry as frameworks
 from nbddp._training import cell_boundary, metrics, world
 
 
@@ -64,7 +65,7 @@ class Cells:
         self._held, self._rebound = set(), set()
         for wrapper in filter(wrappers.is_outdated, wrappers.live_wrappers()):
             wrappers.rewrap(wrapper)
-        process.forget_accelerator()
+        frameworks.change_world()
         self._seeds.before_ddp_cell(restart)
         self._cell.enter_context(self._ddp_cell(ranks, uses, sets, per_rank, last))
         return group.rank in ranks
@@ -121,7 +122,7 @@ class Cells:
             yield
         self._provided.take_back()
         cell_boundary.end_cell()
-        process.forget_accelerator()
+        frameworks.change_world()
         left_out.match(uses + [path.partition(".")[0] for path in sets], pair_new=False)
         left_out.give_back(but=sets)
         self._seeds.after_ddp_cell(ranks)

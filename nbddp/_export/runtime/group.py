@@ -15,6 +15,7 @@ import torch.distributed as dist
 from nbddp import _host
 from nbddp._errors import NbddpError
 from nbddp._export.runtime import launch_environment
+from nbddp._integrations import registry as frameworks
 from nbddp._integrations import sagemaker
 from nbddp._training import world
 
@@ -89,8 +90,7 @@ def join(wanted: str | None) -> Group:
         dist.init_process_group(backend, store=store, rank=0, world_size=1, timeout=_PATIENCE)
     else:
         world.ensure_group(backend)
-    if world.device().type == "cpu":
-        os.environ.setdefault("ACCELERATE_USE_CPU", "true")  # or Accelerate silently trains each rank alone
+    frameworks.start_script(world.device().type)
     return Group()
 
 

@@ -62,9 +62,3 @@ def silenced(silent: bool) -> Iterator[None]:
 def flush() -> None:
     sys.stdout.flush()
     sys.stderr.flush()
-
-
-def forget_accelerator() -> None:
-    """Accelerate remembers the world that it first saw. That of a plain cell would leave each rank training alone."""
-    if state := sys.modules.get("accelerate.state"):
-        state.AcceleratorState._reset_state(True)

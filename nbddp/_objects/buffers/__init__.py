@@ -1,1 +1,1 @@
-"""Bulk bytes: how they are named, stored, mapped and moved between devices."""
+"""Bulk bytes: how they are named, stored, mapped and moved between devices. Importing these does not import torch."""

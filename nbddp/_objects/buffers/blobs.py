@@ -1,6 +1,6 @@
 """Bulk bytes, named by their digest: where they come from, how they are stored in segments, how they are read.
 
-A segment is never written again once it is finished, because private mappings would show the write.
+Runs on both sides. A finished segment is never written again, because private mappings would show the write.
 """
 
 from __future__ import annotations

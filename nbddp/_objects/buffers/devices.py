@@ -1,4 +1,4 @@
-"""Placement, and the only code in this package that touches GPU memory.
+"""Placement, and the only code in this package that touches GPU memory. Runs on both sides.
 
 Placement is not shared state. What lives on any GPU in one process lands on the receiver's own device: a rank's GPU,
 or the CPU in the kernel, where nbddp never starts CUDA.
@@ -109,3 +109,9 @@ def from_host(data: memoryview) -> torch.Tensor:
     import torch
 
     return torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+def tensor_over(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    import torch
+
+    return from_host(data).view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)

@@ -1,4 +1,7 @@
-"""NumPy arrays. One that owns its memory carries the bytes; a view refers to its owner, so views stay views."""
+"""NumPy arrays. Runs wherever they are scanned or patched.
+
+One that owns its memory carries the bytes, and a view refers to its owner, so views stay views.
+"""
 
 from __future__ import annotations
 
@@ -8,17 +11,13 @@ import pickle
 import sys
 import types
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from nbddp._objects.buffers import mappings
-from nbddp._objects.kinds.base import Handler, Parts, indexed
+from nbddp._objects.buffers import devices, mappings
+from nbddp._objects.kinds.base import Handler, Parts, Patching, Scanning, indexed
 from nbddp._protocol.records import Kind, Record
-
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
 
 
 def address(array: Any) -> int:
@@ -54,7 +53,7 @@ def _file_of(array: Any) -> tuple[Any, ...] | None:
 
 
 class _Arrays(Handler):
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         owner = owner_of(obj)
         if owner is not obj:
             offset = address(obj) - (address(owner) if isinstance(owner, np.ndarray) else owner.data_ptr())
@@ -72,7 +71,7 @@ class _Arrays(Handler):
         has_members = obj.dtype.hasobject and owner_of(obj) is obj
         return obj.flags.writeable, tuple(obj.ravel().tolist()) if has_members else None
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         if record.kind is Kind.VIEW:
             return np.memmap(*shell[1]) if shell[0] is None else _view(*shell)
         dtype, shape, strides = shell
@@ -84,7 +83,7 @@ class _Arrays(Handler):
         patch.blobs.overwrite(record.blobs[0], address(array))
         return array
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         writeable, members = state
         if members is not None:
             obj.flags.writeable = True
@@ -95,7 +94,7 @@ class _Arrays(Handler):
         if obj.flags.writeable != writeable:
             obj.flags.writeable = writeable
 
-    def _overwrite(self, obj: Any, record: Record, patch: Patch) -> None:
+    def _overwrite(self, obj: Any, record: Record, patch: Patching) -> None:
         if not (obj.flags.writeable or obj.flags.owndata or mappings.mapping_at(address(obj), obj.nbytes)):
             raise ValueError("its memory is read-only here")
         if is_dense(obj):
@@ -112,9 +111,7 @@ class _Arrays(Handler):
 
 def _view(owner: Any, cls: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
     if not isinstance(owner, np.ndarray):
-        from nbddp._objects.buffers.devices import as_bytes
-
-        owner = as_bytes(owner).numpy()
+        owner = devices.as_bytes(owner).numpy()
     if owner.flags.forc and not dtype.hasobject and 0 not in shape:
         view = np.ndarray(shape, dtype, owner, offset, strides)
     else:

@@ -1,17 +1,19 @@
-"""What every kind of object provides, and the simplest kinds: the built-in containers."""
+"""What every kind of object provides and may ask of the engine; and the simplest kinds, the built-in containers.
+
+Runs wherever objects are scanned or patched. Describing an object never changes it, and equal objects give equal
+parts in any process. `fill` can be undone by filling again with what `state_of` gave before.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
-from nbddp._objects.buffers.blobs import Source
-from nbddp._protocol.records import Kind, Record
-
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
+from nbddp._objects.buffers.blobs import Reader, Source
+from nbddp._objects.names import Names
+from nbddp._objects.table import Table
+from nbddp._protocol.records import Blob, Key, Kind, Record
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 #: Keys and values, as tuples so that they are pickled in line.
@@ -37,17 +39,60 @@ class Parts:
     sealed: bool = False
 
 
+class Scanning(Protocol):
+    """What a handler may ask while it describes an object."""
+
+    table: Table
+
+    def knows(self, obj: Any) -> bool:
+        """Whether it has a key, from this scan or an earlier one."""
+
+    def differs_by_rank(self, obj: Any) -> bool: ...
+
+    def note_code(self, used: Names) -> None:
+        """The object is notebook code, which uses these names."""
+
+    def host_memory(self, address: int, size: int, owner: Any) -> Source: ...
+
+    def array_around(self, address: int, size: int) -> tuple[Any, int] | None:
+        """The known NumPy array whose memory includes these bytes, and their offset in it."""
+
+
+class Patching(Protocol):
+    """What a handler may ask while it makes or fills an object."""
+
+    table: Table
+    blobs: Reader
+
+    def overwrite(self, blob: Blob, address: int) -> None:
+        """Write a blob over memory that is in use, so that a patch which fails leaves it as it was."""
+
+    def at_end(self, action: Callable[[], object], last: bool = False) -> None:
+        """For what cannot be undone, and must not fail. The `last` actions find every object and tensor in place."""
+
+    def device_for(self, storage: Record) -> str: ...
+
+    def move(self, tensor: Any, device: str, then: Callable[[], object] | None = None) -> None:
+        """Move its storage at the end, with every known tensor that shares it."""
+
+    def variants(self, record: Record) -> Iterator[tuple[Record, Any]]:
+        """Each rank's record of the object being filled, with its state."""
+
+    def name_of(self, key: Key) -> str:
+        """The variable through which the patch reached an object."""
+
+
 class Handler:
     #: Whether it fills objects from records of the kind OBJECT.
     takes_objects: ClassVar[bool] = False
 
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         raise NotImplementedError
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         raise NotImplementedError
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         """Give `obj` this state. `old` is its present state, or None if it is new."""
 
     def state_of(self, obj: Any) -> Any:
@@ -108,16 +153,18 @@ class Container(Handler):
     def __init__(self, cls: type, kind: Kind) -> None:
         self.cls, self.kind = cls, kind
 
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         return Parts(self.kind, None, self.state_of(obj))
 
     def state_of(self, obj: Any) -> Any:
-        return items_of(obj) if self.cls is dict else in_order(obj) if self.cls is set else tuple(obj)
+        if self.cls is dict:
+            return items_of(obj)
+        return in_order(obj) if self.cls is set else tuple(obj)
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         return self.cls()
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         refill(obj, as_dict(state) if self.cls is dict else state)
 
     def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
@@ -133,3 +180,4 @@ def refill(container: Any, content: Any) -> None:
 
 
 LIST, DICT, SET = Container(list, Kind.LIST), Container(dict, Kind.DICT), Container(set, Kind.SET)
+CONTAINERS: dict[type, Handler] = {list: LIST, dict: DICT, set: SET}

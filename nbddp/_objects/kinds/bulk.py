@@ -1,4 +1,4 @@
-"""A huge list, dict or set, pickled as one blob at C speed.
+"""A huge list, dict or set, pickled as one blob at C speed. Runs wherever objects are scanned or patched.
 
 Identity still holds. A member with a reference count of one is held by its container alone, so nothing could tell a
 copy from it. Every other member is a *seed*: it gets a record of its own, and the blob refers to it through the
@@ -14,36 +14,31 @@ import pickle
 import sys
 from collections.abc import Callable, Iterator
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
 
 from nbddp._objects.buffers.blobs import Source
-from nbddp._objects.kinds.base import ATOMS, DICT, LIST, SET, Handler, Parts, refill
+from nbddp._objects.kinds.base import ATOMS, CONTAINERS, SET, Handler, Parts, Patching, Scanning, refill
 from nbddp._objects.kinds.instances import is_plain_python
 from nbddp._protocol.records import Blob, Kind, Record, Trait
-
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
 
 FROM_LENGTH = 2048
 #: With more members than this held elsewhere too, records for them would take minutes, so they go as copies.
 MOST_SHARED = 50_000
 _DEEPEST = 40
-_SMALL: dict[type, Handler] = {list: LIST, dict: DICT, set: SET}
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs_ex__", "__getattr__")
 
 
 class _Bulk(Handler):
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         with collector_paused():
             try:
                 seeds, copies = _seeds(obj, scan.knows, known_only=scan.differs_by_rank(obj))
                 digest = _Digest()
                 _dump(obj, seeds, digest, canonical=True)
             except (ValueError, RecursionError):  # too deep, or cycles among copies
-                return _SMALL[type(obj)].describe(obj, scan)
+                return CONTAINERS[type(obj)].describe(obj, scan)
 
         def chunks() -> Iterator[memoryview]:
             with collector_paused():
@@ -53,13 +48,13 @@ class _Bulk(Handler):
         content = Source(Blob(digest.hash.digest(), digest.size), chunks)
         return Parts(Kind.BULK, type(obj), tuple(seeds), Trait.COPIES if copies else 0, content)
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         return shell()
 
     def state_of(self, obj: Any) -> Any:
         return obj.copy()
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         if isinstance(state, tuple):  # the seeds; otherwise a copy of the container, to undo with
             unpickler = _Unpickler(io.BytesIO(patch.blobs.private(record.blobs[0])))
             unpickler.seeds = iter(state)
@@ -68,7 +63,7 @@ class _Bulk(Handler):
         refill(obj, state)
 
     def children(self, obj: Any) -> Any:
-        return _SMALL[type(obj)].children(obj)
+        return CONTAINERS[type(obj)].children(obj)
 
 
 BULK = _Bulk()
@@ -104,6 +99,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _dump(container: Any, seeds: list[Any], file: Any, canonical: bool) -> None:
+    """The pickle opens by putting each seed in the memo, where its later mentions find it."""
     file.write((pickle.NONE + pickle.BINPERSID + pickle.MEMOIZE + pickle.POP) * len(seeds))
     pickler = pickle.Pickler(file, 5)
     pickler.memo = {id(seed): (index, seed) for index, seed in enumerate(seeds)}  # type: ignore[attr-defined,unused-ignore]
@@ -112,6 +108,7 @@ def _dump(container: Any, seeds: list[Any], file: Any, canonical: bool) -> None:
 
 
 def _sole_count() -> int:
+    """The reference count that `_seeds` sees for an object which one container alone holds."""
     holder: list[Any] = [[]]
     return max(map(sys.getrefcount, gc.get_referents(holder)))
 
@@ -123,7 +120,7 @@ def _seeds(container: Any, knows: Callable[[Any], bool], known_only: bool) -> tu
     level, sole = [container], _sole_count()
     for _ in range(_DEEPEST):
         members = gc.get_referents(*level)
-        del level
+        del level  # here and below: a reference left in a local would make a member look shared
         types = set(map(type, members)) - ATOMS
         if not types:
             return list(seeds.values()), bool(copied)

@@ -1,6 +1,7 @@
 """Functions, closure cells and classes that cannot be imported, which mostly means the notebook's own.
 
-A notebook function is bound to the live namespace of whichever process it is in, so it reads that side's globals.
+Runs wherever objects are scanned or patched. A notebook function is bound to the live namespace of whichever process
+it is in, so it reads that side's globals.
 """
 
 from __future__ import annotations
@@ -9,22 +10,22 @@ import abc
 import contextlib
 import importlib
 import linecache
+import logging
 import marshal
 import re
 import sys
 import types
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from nbddp._compat import object_internals
 from nbddp._objects import names
-from nbddp._objects.kinds.base import Handler, Parts, as_dict, attributes, indexed, items_of
+from nbddp._objects.kinds.base import Handler, Parts, Patching, Scanning, as_dict, attributes, indexed, items_of
 from nbddp._objects.origins import is_importable
 from nbddp._protocol.records import Kind, Record
 
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
+_log = logging.getLogger(__name__)
 
 _NOTEBOOK = "__main__"
 _FUNCTION_FIELDS: tuple[str, ...] = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
@@ -32,7 +33,7 @@ if sys.version_info >= (3, 12):
     _FUNCTION_FIELDS += ("__type_params__",)
 #: What relative imports, warnings and new classes read from a function's globals.
 _OF_THE_MODULE = frozenset({"__name__", "__package__", "__path__", "__file__"})
-_MADE_WITH_THE_CLASS = frozenset({"__dict__", "__weakref__", "_abc_impl", "__slotnames__", "__slots__"})
+_MADE_WITH_THE_CLASS = frozenset({"__dict__", "__weakref__", object_internals.ABC_STATE, "__slotnames__", "__slots__"})
 _class_sources: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
 
@@ -54,7 +55,7 @@ _scopes: weakref.WeakValueDictionary[int, _Scope] = weakref.WeakValueDictionary(
 
 
 class _Functions(Handler):
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         code, used = obj.__code__, names.of_code(obj.__code__)
         module = sys.modules.get(obj.__globals__.get("__name__", ""))
         own_globals: dict[str, Any] = {}
@@ -82,7 +83,7 @@ class _Functions(Handler):
         fields = tuple(getattr(obj, name) for name in _FUNCTION_FIELDS)
         return fields, items_of(obj.__kwdefaults__ or {}), items_of(annotations), items_of(vars(obj)), ((), ())
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         code, home, closure = shell
         if home == _NOTEBOOK:
             scope = patch.table.namespace.variables
@@ -90,7 +91,7 @@ class _Functions(Handler):
             scope = home.variables if isinstance(home, _Scope) else vars(importlib.import_module(home))
         return types.FunctionType(marshal.loads(code), scope, None, None, closure)
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         fields, keywords, annotations, own, own_globals = state
         for name, value in zip(_FUNCTION_FIELDS, fields, strict=True):
             setattr(obj, name, value)
@@ -99,15 +100,14 @@ class _Functions(Handler):
         obj.__globals__.update(as_dict(own_globals))
 
     def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
-        yield from (
-            (f".<closure {n}>", c) for n, c in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True)
-        )
+        for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+            yield f".<closure {name}>", cell
         yield from ((f".__defaults__{index}", value) for index, value in indexed(obj.__defaults__ or ()))
         yield from attributes(obj)
 
 
 class _Cells(Handler):
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         return Parts(Kind.CELL, None, self.state_of(obj))
 
     def state_of(self, obj: Any) -> Any:
@@ -116,10 +116,10 @@ class _Cells(Handler):
         except ValueError:
             return ()
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         return types.CellType()
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         if state:
             obj.cell_contents = state[0]
         elif old:
@@ -132,7 +132,7 @@ class _Cells(Handler):
 class _Classes(Handler):
     """A class is copied, not defined again: what its metaclass and its decorators did is in its attributes."""
 
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         slots = vars(obj).get("__slots__")
         if slots is not None:
             slots = (slots,) if isinstance(slots, str) else tuple(slots)
@@ -148,9 +148,10 @@ class _Classes(Handler):
             and not isinstance(value, types.MemberDescriptorType)
             and not (name == "__annotations__" and not value)  # made by merely looking
         }
-        return obj.__qualname__, items_of(own), _registered_with(obj)
+        registered = sorted(object_internals.virtual_subclasses(obj), key=lambda c: (str(c.__module__), c.__qualname__))
+        return obj.__qualname__, items_of(own), tuple(registered)
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         meta, name, bases, module, slots, generic_bases = shell
         body = {"__module__": module, "__slots__": slots, "__orig_bases__": generic_bases}
         body = {key: value for key, value in body.items() if value is not None}
@@ -159,14 +160,15 @@ class _Classes(Handler):
         try:  # a library's hook may register the class in this process; the notebook's has had its effect
             with _without_subclass_hooks(cls for cls in ancestors if not is_importable(cls)):
                 cls = new(meta, name, bases, body)
-        except Exception:
+        except Exception:  # it may want keywords of the class statement, which a class does not keep
+            _log.debug("making the class %s without any `__init_subclass__`", name, exc_info=True)
             with _without_subclass_hooks(ancestors - {object}):
                 cls = new(meta, name, bases, body)
         if record.source:
             _class_sources[cls] = record.source
         return cls
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         qualname, items, registered = state
         for name in set(self.state_of(obj)[1][0]).difference(items[0], ("__doc__",)):
             type.__delattr__(obj, name)
@@ -180,13 +182,6 @@ class _Classes(Handler):
         return ((f".{name}", value) for name, value in vars(obj).items())
 
 
-def _registered_with(cls: type) -> tuple[type, ...]:
-    """The classes that `cls.register` has made its virtual subclasses."""
-    references = vars(abc)["_get_dump"](cls)[0] if "_abc_impl" in vars(cls) else ()
-    alive = (subclass for reference in references if (subclass := reference()) is not None)
-    return tuple(sorted(alive, key=lambda subclass: (str(subclass.__module__), subclass.__qualname__)))
-
-
 @contextlib.contextmanager
 def _without_subclass_hooks(classes: Iterable[type]) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
@@ -196,7 +191,7 @@ def _without_subclass_hooks(classes: Iterable[type]) -> Iterator[None]:
         yield
 
 
-def _own_name(obj: Any, scan: Scan) -> set[str]:
+def _own_name(obj: Any, scan: Scanning) -> set[str]:
     """The name that `torch.save` and loader workers will look the object up by."""
     top = obj.__qualname__.partition(".")[0]
     bound = scan.table.namespace.variables.get(top)
@@ -211,7 +206,7 @@ def class_source(cls: type) -> str:
     if cls not in _class_sources:
         methods = (value.__code__ for value in vars(cls).values() if isinstance(value, types.FunctionType))
         cells = [file for file, entry in reversed(linecache.cache.items()) if len(entry) == 4 and entry[1] is None]
-        cells[:0] = reversed(getattr(linecache, "_ipython_cache", {}))  # where IPython 7 keeps them
+        cells[:0] = reversed(object_internals.cells_of_ipython_7())
         definition = re.compile(rf"^\s*class\s+{re.escape(cls.__name__)}\b", re.MULTILINE)
         candidates = [*(code.co_filename for code in methods), *cells]
         _class_sources[cls] = next((f for f in candidates if definition.search("".join(linecache.getlines(f)))), "")

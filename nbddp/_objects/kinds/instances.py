@@ -1,4 +1,7 @@
-"""Instances, taken apart by the pickle protocol (`__reduce_ex__`, `__getstate__`) and patched by `__setstate__`."""
+"""Instances, taken apart by the pickle protocol (`__reduce_ex__`, `__getstate__`) and patched by `__setstate__`.
+
+Runs wherever objects are scanned or patched. It is the kind of any object that has no other; most kinds refine it.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +17,19 @@ import pkgutil
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+from nbddp._compat import object_internals
+from nbddp._compat.pytorch import copying
 from nbddp._objects.kinds import type_hints
 from nbddp._objects.kinds.base import (
     ATOMS,
     Handler,
     Items,
     Parts,
+    Patching,
+    Scanning,
     as_dict,
     attributes,
     in_order,
@@ -34,18 +41,8 @@ from nbddp._objects.kinds.base import (
 from nbddp._objects.origins import HEAP_TYPE, IMMUTABLE_TYPE, imported_as, is_importable, is_library
 from nbddp._protocol.records import Kind, Record, Trait
 
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
-
 NEW: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.lru_cache(len))
-#: A loader's persistent workers and a scaler's half-finished step stay in their process; the other side gets these.
-_OF_THE_PROCESS: dict[str, Callable[[Any], Any]] = {
-    "_iterator": lambda workers: None,
-    "_per_optimizer_states": lambda states: collections.defaultdict(states.default_factory),
-}
-_OWNERS = {"_iterator": "DataLoader", "_per_optimizer_states": "GradScaler"}
 
 
 class State(NamedTuple):
@@ -61,8 +58,8 @@ def reduce(obj: Any) -> Any:
     """`__reduce_ex__`, with the standard types that it fails on or gets wrong."""
     cls: Any = type(obj)
     if isinstance(obj, enum.Enum):
-        base: Any = cls._member_type_
-        value = () if base is object else (base.__getnewargs__(obj) if hasattr(base, "__getnewargs__") else ())
+        base = object_internals.mixed_in_type(cls)
+        value = base.__getnewargs__(obj) if hasattr(base, "__getnewargs__") else ()
         return _new_member, (base, cls, *value), vars(obj)
     if type_hints.is_named(cls):
         return type_hints.reduce(obj)
@@ -78,15 +75,11 @@ def reduce(obj: Any) -> Any:
         return cls, (), None, None, iter(list(obj.items()))
     if cls is weakref.WeakSet or (isinstance(obj, set) and cls.__reduce__ is set.__reduce__):
         return cls, (in_order(obj),), None if cls is weakref.WeakSet else obj.__reduce__()[2]
-    if local := {name: make for name, make in _OF_THE_PROCESS.items() if _has_own(obj, name)}:
+    if local := copying.process_local_parts(cls, own_dict(obj) or {}):
         original, obj = obj, cls.__new__(cls)
-        vars(obj).update(vars(original), **{name: make(vars(original)[name]) for name, make in local.items()})
+        vars(obj).update(vars(original), **local)
     reducer = copyreg.dispatch_table.get(cls)
     return reducer(obj) if reducer else obj.__reduce_ex__(5)
-
-
-def _has_own(obj: Any, name: str) -> bool:
-    return name in (own_dict(obj) or ()) and any(c.__name__ == _OWNERS[name] for c in type(obj).__mro__)
 
 
 def _new_member(base: Any, cls: Any, *value: Any) -> Any:
@@ -104,6 +97,7 @@ def temporaries(root: Any) -> dict[int, Any]:
     pending = [root]
     while pending:
         children: dict[int, Any] = {0: []}  # the probe, which only this dict holds, gives the count to subtract
+        # Binding straight into the dict leaves no local that would add to a child's count.
         for key, children[key] in ((id(c), c) for c in gc.get_referents(pending.pop()) if type(c) not in ATOMS):
             holders[key] = holders.get(key, 0) + 1
         counts = dict(zip(children, map(sys.getrefcount, children.values()), strict=True))
@@ -146,12 +140,13 @@ class Objects(Handler):
 
     def traits(self, obj: Any) -> int:
         cls = type(obj)
-        traits = Trait.FIXED if _is_bound_from_cpp(cls) else 0
-        traits |= Trait.INCIDENTAL if cls.__module__.startswith("matplotlib") else 0
+        fixed = Trait.FIXED if _is_bound_from_cpp(cls) else 0
+        incidental = Trait.INCIDENTAL if cls.__module__.startswith("matplotlib") else 0
         just_data = cls.__module__.partition(".")[0] in ("builtins", "collections", "types", "argparse", "functools")
-        return traits | (Trait.LIBRARY if is_library(cls.__module__) and not just_data else 0)
+        library = Trait.LIBRARY if is_library(cls.__module__) and not just_data else 0
+        return fixed | incidental | library
 
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         shell, state, made = self._take_apart(obj)
         sealed = type(obj).__module__.startswith("pandas")  # pandas tracks sharing among its arrays itself
         return Parts(Kind.OBJECT, shell, tuple(state), self.traits(obj), temporaries=made, sealed=sealed)
@@ -168,11 +163,11 @@ class Objects(Handler):
             return (make, args), State(items_of(state), None, members, pairs, setter), made
         return (make, args), State(None, state, members, pairs, setter), made
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         make, args = shell
         return make(*args)
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         new = State(*state)
         if old is not None:
             if new.members is not None or new.pairs is not None:
@@ -180,13 +175,16 @@ class Objects(Handler):
             kept = new.attributes[0] if new.attributes else ()
             for name in set(old.attributes[0] if old.attributes else ()).difference(kept):
                 (own_dict(obj) or {}).pop(name, None)
-        if new.members:
-            obj.extend(new.members) if hasattr(obj, "extend") else [obj.append(member) for member in new.members]
+        if new.members and hasattr(obj, "extend"):
+            obj.extend(new.members)
+        else:
+            for member in new.members or ():
+                obj.append(member)
         for key, value in new.pairs or ():
             obj[key] = value
         value = as_dict(new.attributes) if new.attributes is not None else new.other
         if value is not None:
-            new.setter(obj, value) if new.setter else self.set_state(obj, value)
+            (new.setter or self.set_state)(obj, value)
 
     def set_state(self, obj: Any, state: Any) -> None:
         if hasattr(type(obj), "__setstate__"):
@@ -230,6 +228,16 @@ class Objects(Handler):
             yield from keyed(obj)
         elif isinstance(obj, list | collections.deque):
             yield from indexed(obj)
+
+
+class WithTraits(Objects):
+    """Instances that are pickled like any other, but are known to have these traits and no others."""
+
+    def __init__(self, traits: int) -> None:
+        self._traits = traits
+
+    def traits(self, obj: Any) -> int:
+        return self._traits
 
 
 OBJECT = Objects()

@@ -1,27 +1,24 @@
 """Tensors and their storages. The storage carries the bytes and a tensor only its layout, so views stay views.
 
-A tensor travels with its gradient, hooks and attributes, but not with its autograd graph.
+Runs wherever they are scanned or patched. A tensor travels with its gradient, hooks and attributes, but not with its
+autograd graph.
 """
 
 from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from nbddp._compat.pytorch import copying
 from nbddp._objects.buffers import devices, mappings
 from nbddp._objects.kinds import dtensors
-from nbddp._objects.kinds.base import Handler, Items, Parts, as_dict, attributes, items_of
+from nbddp._objects.kinds.base import Handler, Items, Parts, Patching, Scanning, as_dict, attributes, items_of
 from nbddp._objects.kinds.instances import OBJECT, Objects
 from nbddp._protocol.records import Kind, Record, Trait
 
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
-
-_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 #: bitsandbytes marks its managed memory so. It looks like the CPU's and must stay where it is; a copy is ordinary.
 _PAGING = ("is_paged", "page_deviceid")
 
@@ -44,7 +41,7 @@ class Layout(NamedTuple):
         t = torch.empty(0, dtype=self.dtype, device=self.storage.device)
         t.set_(self.storage, self.offset, self.shape, self.strides)
         t = t.conj() if self.conjugate else t
-        return t._neg_view() if self.negative else t
+        return copying.negated_view(t) if self.negative else t
 
 
 def is_ordinary(t: torch.Tensor) -> bool:
@@ -69,11 +66,7 @@ class _TypedStorages(Objects):
     """torch would pickle one by `torch.save`, and so bring it back on the same GPU."""
 
     def reduced(self, obj: Any) -> Any:
-        return _typed_storage, (obj._untyped_storage, obj.dtype)
-
-
-def _typed_storage(storage: Any, dtype: torch.dtype) -> Any:
-    return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+        return copying.typed, (copying.untyped(obj), obj.dtype)
 
 
 class _OwnDevice:
@@ -95,7 +88,7 @@ def _on_own_device(value: Any) -> Any:
 
 
 class _Storages(Handler):
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         size = obj.nbytes()
         if obj.device.type != "cpu":
             return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=devices.gpu_source(obj))
@@ -103,7 +96,7 @@ class _Storages(Handler):
             return Parts(Kind.STORAGE, (*window, size))
         return Parts(Kind.STORAGE, size, content=scan.host_memory(obj.data_ptr(), size, obj))
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         if isinstance(shell, tuple):
             array, offset, size = shell
             return devices.from_host(mappings.at(array.ctypes.data + offset, size, array)).untyped_storage()
@@ -116,7 +109,7 @@ class _Storages(Handler):
         patch.blobs.overwrite(record.blobs[0], storage.data_ptr())
         return storage
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         if old is None or not record.blobs:
             return
         if obj.device.type == "cpu":
@@ -126,7 +119,7 @@ class _Storages(Handler):
 
 
 class _Tensors(Handler):
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         if dtensors.is_shard(obj):
             return dtensors.SHARD.describe(obj, scan)
         if not is_ordinary(obj):
@@ -141,15 +134,15 @@ class _Tensors(Handler):
         leaf = obj.is_leaf
         grad = obj.grad if leaf or obj.retains_grad else None
         grad = grad if grad is not None and is_readable(grad) else None
-        hooks = tuple((getattr(obj, name, None) or None) if leaf else None for name in _HOOKS)
+        hooks = copying.hook_tables(obj) if leaf else copying.NO_HOOKS
         own = {name: value for name, value in vars(obj).items() if name not in _PAGING}
         return tuple(Layout.of(obj)), leaf and obj.requires_grad, grad, hooks, items_of(own)
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         empty = torch.empty(0, device="cpu")
-        return empty if shell is torch.Tensor else torch.Tensor._make_subclass(shell, empty)
+        return empty if shell is torch.Tensor else copying.as_subclass(shell, empty)
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         if not state:
             return
         layout, (requires_grad, grad, hooks, own) = Layout(*state[0]), state[1:]
@@ -160,12 +153,7 @@ class _Tensors(Handler):
             set_layout(obj, layout, requires_grad)
         if obj.is_leaf:
             obj.requires_grad_(requires_grad)
-            for name, wanted in zip(_HOOKS, hooks, strict=True):
-                present = getattr(obj, name, None)
-                if wanted is not None and wanted is not present:
-                    setattr(obj, name, wanted)
-                elif wanted is None and present:
-                    present.clear()
+            copying.set_hook_tables(obj, hooks)
         if obj.is_leaf or obj.retains_grad:
             set_grad(obj, grad, patch)
         _set_attributes(obj, own)
@@ -191,7 +179,7 @@ def set_layout(t: torch.Tensor, layout: Layout, requires_grad: bool = True) -> N
         t.data = layout.tensor()
 
 
-def set_grad(t: torch.Tensor, grad: torch.Tensor | None, patch: Patch) -> None:
+def set_grad(t: torch.Tensor, grad: torch.Tensor | None, patch: Patching) -> None:
     """A gradient follows its parameter's device."""
     if grad is None or grad.device == t.device:
         t.grad = grad
@@ -213,11 +201,12 @@ def reduce_copy(t: torch.Tensor) -> tuple[Any, ...]:
     """For a tensor with no identity to keep."""
     flat = t.detach().resolve_conj().resolve_neg().cpu().contiguous().reshape(-1)
     data = mappings.at(flat.data_ptr(), flat.nbytes, flat) if flat.nbytes else b""
-    return _from_buffer, (pickle.PickleBuffer(data), t.dtype, tuple(t.shape), t.device.type != "cpu")
+    return from_buffer, (pickle.PickleBuffer(data), t.dtype, tuple(t.shape), t.device.type != "cpu")
 
 
-def _from_buffer(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], on_gpu: bool) -> torch.Tensor:
-    t = devices.from_host(data).view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)
+def from_buffer(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], on_gpu: bool) -> torch.Tensor:
+    """Saved files name this function, in what `share` made of a list."""
+    t = devices.tensor_over(data, dtype, shape)
     return t.to(devices.own()) if on_gpu else t
 
 

@@ -1,12 +1,12 @@
 """Type variables, new types, aliases and sentinels: the objects of `typing` that have an identity.
 
-Pickle sends each by its name, which serves for a library's. The notebook's own are copied.
+Runs wherever objects are scanned or patched. Pickle sends each by its name, which serves for a library's. The
+notebook's own are copied.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copyreg
 import dis
 import gc
 import types
@@ -19,6 +19,7 @@ HOMES = ("typing", "typing_extensions")
 _STARS = {"TypeVar": "", "TypeVarTuple": "*", "ParamSpec": "**"}
 _NAMED = {*_STARS, "NewType", "TypeAliasType", "Sentinel", "sentinel"}
 _OPTIONS = ("bound", "default", "covariant", "contravariant", "infer_variance")
+_NOT_STATE = ("__dict__", "__weakref__")
 _ABSENT = object()
 _COPY = "<a copied type hint>"
 
@@ -64,7 +65,8 @@ def _reference(text: str, options: tuple[tuple[str, Any], ...]) -> Any:
 
 
 def _attributes_of(obj: Any) -> dict[str, Any]:
-    slots = {name: getattr(obj, name) for name in vars(copyreg)["_slotnames"](type(obj)) if hasattr(obj, name)}
+    declared = (name for base in type(obj).__mro__ for name in vars(base).get("__slots__", ()))
+    slots = {name: getattr(obj, name) for name in declared if name not in _NOT_STATE and hasattr(obj, name)}
     if hasattr(obj, "__dict__") or not type(obj).__dictoffset__:
         return {**getattr(obj, "__dict__", {}), **slots}
     return dict(obj.__getstate__() or {})  # from Python 3.12, a type variable has attributes but no `__dict__`

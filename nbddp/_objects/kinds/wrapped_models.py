@@ -1,25 +1,24 @@
-"""DDP and `torch.compile` wrappers. The notebook sees what they wrap; ranks keep them, and can make them again."""
+"""DDP and `torch.compile` wrappers. Runs wherever they are scanned or patched.
+
+The notebook sees what they wrap. Ranks keep them, and a new rank makes them again as they were, or says that it cannot.
+"""
 
 from __future__ import annotations
 
 import logging
 import pickle
+import types
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 import torch
 
 from nbddp import _host
 from nbddp._compat.pytorch import compiled, modules, wrappers
-from nbddp._integrations import prepared
-from nbddp._objects.kinds.base import Handler, Parts, as_dict, items_of
+from nbddp._objects.kinds.base import Handler, Parts, Patching, Scanning, as_dict, items_of
 from nbddp._protocol.records import Kind, Record, Trait
-
-if TYPE_CHECKING:
-    from nbddp._objects.patch import Patch
-    from nbddp._objects.scan import Scan
 
 _log = logging.getLogger(__name__)
 
@@ -29,9 +28,12 @@ _compilers: weakref.WeakKeyDictionary[Any, bytes | None] = weakref.WeakKeyDictio
 
 
 class _Wrappers(Handler):
-    """A shell is what is wrapped, the wrapper's class or None for a compiled one, and what it is made with."""
+    """A shell is what is wrapped, how to wrap it, and the options for that.
 
-    def describe(self, obj: Any, scan: Scan) -> Parts:
+    The way is a DDP class; None, for `torch.compile`; or a framework's function of what is wrapped and the patch.
+    """
+
+    def describe(self, obj: Any, scan: Scanning) -> Parts:
         if found := compiled.compiled_from(obj):
             return Parts(Kind.WRAPPER, (found.original, None, _pickled(found.compiler)), traits=Trait.TRAINABLE)
         options = wrappers.options_of(obj)
@@ -41,19 +43,19 @@ class _Wrappers(Handler):
         hooks = {name: value for name, value in vars(obj).items() if name in modules.hook_tables() and value}
         return Parts(Kind.WRAPPER, shell, (items_of(wrappers.extras_of(obj) | hooks), obj.training), Trait.TRAINABLE)
 
-    def create(self, shell: Any, record: Record, patch: Patch) -> Any:
+    def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         inner, cls, options, *comm_hooks = shell
         if cls is None:
             return _compile(inner, options, patch)
-        if cls is prepared.Vacancy:
-            return prepared.vacancy(inner, patch)
+        if type(cls) is types.FunctionType:
+            return cls(inner, patch)
         wrapper = cls.__new__(cls)
         torch.nn.Module.__init__(wrapper)  # enough of a module to be compiled before it is made in full
         wrapper.module = inner
         vars(wrapper)[_UNFINISHED] = (inner, as_dict(options), comm_hooks[0])
         return wrapper
 
-    def fill(self, obj: Any, state: Any, record: Record, patch: Patch, old: Any) -> None:
+    def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         if not state:
             return
         extras, training = as_dict(state[0]), state[1]
@@ -80,13 +82,13 @@ def _pickled(compiler: Any) -> bytes | None:
     return _compilers[compiler]
 
 
-def _compile(original: Any, compiler: bytes | None, patch: Patch) -> Any:
+def _compile(original: Any, compiler: bytes | None, patch: Patching) -> Any:
     """As it was compiled on the other side; or else with torch's defaults, and a notice."""
     why = "they cannot be pickled"
     if compiler is not None:
         try:
             return pickle.loads(compiler)(original)
-        except Exception as error:  # likewise
+        except Exception as error:  # unpickling it runs the user's code
             _log.debug("the options of torch.compile cannot be unpickled", exc_info=True)
             why = f"{type(error).__name__}: {error}"
     wrapper = torch.compile(original)

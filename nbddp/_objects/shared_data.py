@@ -1,4 +1,7 @@
-"""`nbddp.share`: data in a form that the notebook, the ranks and their loader workers all read from one copy."""
+"""`nbddp.share`: data in a form that the notebook, the ranks and their loader workers all read from one copy.
+
+Runs in any process. Saved files name `Records` and its attributes, so those must stay as they are.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ def share(data: Any) -> Any:
         flat = data.resolve_conj().cpu().contiguous().reshape(-1)
         if not flat.numel():
             return data
-        return devices.from_host(_mapped(flat.data_ptr(), flat.nbytes, flat)).view(data.dtype).reshape(data.shape)
+        return devices.tensor_over(_mapped(flat.data_ptr(), flat.nbytes, flat), data.dtype, data.shape)
     if isinstance(data, np.memmap | Records):
         return data
     if type(data) is np.ndarray and not data.dtype.hasobject:

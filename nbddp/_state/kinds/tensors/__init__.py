@@ -1,5 +1,5 @@
 """Where pickles from release 0.1.0 look for the way to rebuild a tensor in a shared record."""
 
-from nbddp._objects.kinds.tensors import _from_buffer
+from nbddp._objects.kinds import tensors
 
-__all__ = ["_from_buffer"]
+_from_buffer = tensors.from_buffer

@@ -1,0 +1,79 @@
+"""Private parts of the objects of Python, NumPy and pandas that copying them needs. Runs in every process.
+
+Nothing here imports a library that the process has not.
+"""
+
+from __future__ import annotations
+
+import abc
+import linecache
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from nbddp._compat.features import Feature
+
+#: The attribute in which an abstract class keeps what is registered with it. It is made with the class.
+ABC_STATE = "_abc_impl"
+#: The home of timestamps, periods and the like, which are immutable.
+PANDAS_TIME_TYPES = "pandas._libs.tslibs"
+
+_VIRTUAL_SUBCLASSES = Feature(
+    "Reading an abstract class's registry",
+    "abc",
+    "what a notebook's abstract class has had `register`ed is not its subclass on the other side",
+    needs=["abc:_get_dump"],
+)
+_ENUMS = Feature(
+    "Copying a notebook's enums", "enum", "they must be defined in a module", needs=["enum:Enum._member_type_"]
+)
+#: Each global random generator: its module and name, the module that has its methods as functions, and its row.
+_GENERATORS = [
+    (
+        module,
+        name,
+        functions,
+        Feature(
+            f"Recognising the global generator of {module}",
+            module.partition(".")[0],
+            "a variable bound to one of its functions draws from a copy of the stream",
+            needs=[f"{module}:{name}"],
+        ),
+    )
+    for module, name, functions in (
+        ("random", "_inst", "random"),
+        ("numpy.random.mtrand", "_rand", "numpy.random"),
+        ("torch", "default_generator", "torch._C"),
+    )
+]
+
+
+def virtual_subclasses(cls: type) -> list[type]:
+    """The classes that `cls.register` has been given."""
+    if ABC_STATE not in vars(cls) or not _VIRTUAL_SUBCLASSES.holds:
+        return []
+    references = vars(abc)["_get_dump"](cls)[0]
+    return [subclass for reference in references if (subclass := reference()) is not None]
+
+
+def mixed_in_type(enum_class: Any) -> Any:
+    """`int` for an IntEnum; `object` for a plain Enum."""
+    _ENUMS.require()
+    return enum_class._member_type_
+
+
+def global_generators() -> Iterator[tuple[str, str, str]]:
+    """Of the libraries that are imported: a generator's module and name, and the module of its functions."""
+    for module, name, functions, feature in _GENERATORS:
+        if module in sys.modules and feature.holds:
+            yield module, name, functions
+
+
+def may_be_singleton(cls: type) -> bool:
+    """Whether its instances may be compared by identity, as `dataclasses.MISSING`, `os.environ` and `pandas.NA` are."""
+    return cls.__module__ in ("dataclasses", "os", "pandas._libs.missing") or cls.__name__.endswith(("Type", "_TYPE"))
+
+
+def cells_of_ipython_7() -> list[str]:
+    """The file names of the cells so far. Later releases keep them in `linecache.cache` alone."""
+    return list(getattr(linecache, "_ipython_cache", ()))
