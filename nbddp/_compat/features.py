@@ -13,7 +13,7 @@ import logging
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from nbddp import _host
 from nbddp._compat.patching import around
@@ -23,6 +23,17 @@ _log = logging.getLogger(__name__)
 
 #: Every row whose module has been imported.
 TABLE: list[Feature] = []
+
+
+_T = TypeVar("_T")
+
+
+class _once(functools.cached_property[_T]):
+    """Without the lock that all instances share before Python 3.12. A probe imports and an import hook probes, so two
+    threads could each hold what the other waits for."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))
 
 
 @dataclass(eq=False)
@@ -43,7 +54,7 @@ class Feature:
         self._installed = False
         TABLE.append(self)
 
-    @functools.cached_property
+    @_once
     def fault(self) -> str:
         """Why it does not hold; empty if it does. This imports the modules that it names."""
         try:
@@ -55,7 +66,7 @@ class Feature:
             _log.debug("the probe of %s raised", self.name, exc_info=True)
             return f"trying it raised {type(error).__name__}: {error}"
 
-    @functools.cached_property
+    @_once
     def holds(self) -> bool:
         """Ask this where the feature is wanted. The first time that it is missed, the user is told."""
         if self.fault:

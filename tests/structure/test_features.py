@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 import pkgutil
 import sys
+import threading
 import types
 
 import pytest
@@ -82,6 +83,18 @@ def test_a_row_that_is_required_raises_each_time(library, notices):
         with pytest.raises(NbddpError, match=r"it has no library\._gone.*nothing is counted\. Upgrade"):
             feature.require()
     assert notices == []
+
+
+def test_a_probe_may_wait_for_a_thread_that_probes(library):
+    """As when it imports a library that another thread is importing, under a hook."""
+    other = threading.Thread(target=row(needs=["library:double"]).install)
+
+    def probe():
+        other.start()
+        other.join(10)
+        return not other.is_alive()
+
+    assert row(probe=probe).holds
 
 
 def test_patches_are_made_all_or_none(library, notices):
