@@ -248,6 +248,7 @@ FRAMEWORK = Framework(
         "accelerate.DataLoaderAdapter": prepared.Prepared(),
     },
     attachments=[_OnModules()],
+    preloaded=["accelerate"],
     install=_install,
     begin_cell=_begin_cell,
     start_script=_start_script,

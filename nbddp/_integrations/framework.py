@@ -28,6 +28,10 @@ class Framework:
     #: In every process: the handlers of its objects, by "package.Class", and what it hangs on modules.
     kinds: Mapping[str, Handler] = field(default_factory=dict)
     attachments: Sequence[Attachment] = ()
+    #: In the kernel: the environment variables that it needs on other machines; and its modules that the fork server
+    #: may import, which must start neither CUDA nor a thread, nor read their rank.
+    variables: Sequence[str] = ()
+    preloaded: Sequence[str] = ()
     #: What is the same for every rank, and so can be done in the fork server.
     load: Callable[[], None] = _nothing
     #: On a rank: once it has its device and its group; and around each cell.

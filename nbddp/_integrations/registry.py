@@ -12,6 +12,7 @@ from nbddp._integrations import accelerate, lightning, prepared, torchmetrics, t
 from nbddp._integrations.fsdp import sharding
 from nbddp._objects import dispatch
 from nbddp._objects.kinds import attachments
+from nbddp._process_state import environment
 
 FRAMEWORKS = (
     accelerate.FRAMEWORK,
@@ -25,6 +26,8 @@ dispatch.register(trainers.KINDS | prepared.KINDS)
 for _framework in FRAMEWORKS:
     dispatch.register(_framework.kinds)
     attachments.REGISTERED.extend(_framework.attachments)
+    environment.OF_FRAMEWORKS.update(_framework.variables)
+    environment.PRELOADED.extend(_framework.preloaded)
 
 
 def load() -> None:

@@ -15,5 +15,6 @@ _DEVICE = Feature(
 
 FRAMEWORK = Framework(
     attachments=[RememberedDevice("_device", "torchmetrics.Metric")],
+    preloaded=["torchmetrics"],
     load=lambda: install_on_import("torchmetrics.metric", _DEVICE),
 )

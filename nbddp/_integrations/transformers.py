@@ -52,5 +52,6 @@ FRAMEWORK = Framework(
         "transformers.TrainingArguments": PartlyOwn(
             {"distributed_state": None, "_setup_devices": ..., "_n_gpu": ...}, Join(_join_arguments, Stage.SETTINGS)
         ),
-    }
+    },
+    preloaded=["transformers.modeling_utils", "transformers.trainer"],
 )

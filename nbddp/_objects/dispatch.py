@@ -67,7 +67,7 @@ def register(handlers: Mapping[str, Handler]) -> None:
 
 
 @functools.cache
-def _load_extensions() -> None:
+def load_extensions() -> None:
     for module in extensions:
         importlib.import_module(module)
 
@@ -96,7 +96,7 @@ def for_object(obj: Any, by_class: dict[type, Handler]) -> Handler:
 
 def for_class(cls: type) -> Handler:
     if "torch" in sys.modules:
-        _load_extensions()
+        load_extensions()
         for name in stock_names(cls):
             if name in _registered:
                 return _registered[name]

@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbddp._compat import environ
+from nbddp._objects import dispatch
 
 #: The name of the environment's row in the setting table.
 ROW = "env"
@@ -39,12 +40,19 @@ _FOR_TRAINING = re.compile(rf"{_OF_TORCH}|MPLBACKEND|FI_(PROVIDER|EFA_\w+)|TORCH
 #: These describe a machine, whoever set them.
 _OF_A_MACHINE = re.compile(r"\w*PATH|LD_\w+|HOSTNAME|USER|DISPLAY|\w*_VISIBLE_DEVICES|NBDDP_\w+")
 
-#: The variables that frameworks need on another machine. A framework's file adds its own.
-OF_FRAMEWORKS = {"TOKENIZERS_PARALLELISM", "PL_GLOBAL_SEED", "PL_SEED_WORKERS"}
+# Each `Framework` adds to these two once the process has torch. What is written here has no file of its own, or matters
+# before that: Transformers can be imported without torch.
+#: The variables that libraries need on another machine.
+OF_FRAMEWORKS = {"TOKENIZERS_PARALLELISM"}
 #: Modules that are slow to import, and known to start neither CUDA nor a thread, nor to read their rank, when
-#: imported. The fork server imports those that the notebook has. A framework's file adds its own.
-PRELOADED = ["pandas", "scipy.stats", "sklearn", "datasets", "torchvision", "torchmetrics"]
-PRELOADED += ["accelerate", "transformers", "transformers.modeling_utils", "transformers.trainer", "peft"]
+#: imported. The fork server imports those that the notebook has.
+PRELOADED = ["pandas", "scipy.stats", "sklearn", "datasets", "torchvision", "transformers", "peft"]
+
+
+def load_frameworks() -> None:
+    """Have their files add what they add, here and to the setting table. A rank has done that as it started."""
+    if "torch" in sys.modules:
+        dispatch.load_extensions()
 
 
 def items(_: Any) -> Mapping[str, bytes]:
@@ -88,6 +96,7 @@ def goes_to_other_machines(name: str, named: Collection[str]) -> bool:
 
 
 def for_other_machines(named: Collection[str]) -> dict[str, str]:
+    load_frameworks()
     return {name: value for name, value in os.environ.items() if goes_to_other_machines(name, named)}
 
 
@@ -97,4 +106,5 @@ def holds_anywhere(name: str, item_value: bytes) -> bool:
 
 
 def worth_preloading() -> list[str]:
+    load_frameworks()
     return [name for name in PRELOADED if name in sys.modules]

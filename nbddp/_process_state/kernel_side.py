@@ -55,6 +55,7 @@ class Surroundings:
         if _torch_seed() != self._torch_seed:  # by a way that the watch does not see, such as a generator's method
             self._own_streams.reseeded(TORCH)
         self._modules.refresh()
+        environment.load_frameworks()
         here = self._kept | setting_table.snapshot() | reloading.items(self._modules.reloads, autoreload)
         elsewhere: Items = {}
         if not all(ranks.values()):

@@ -150,7 +150,7 @@ def rank_seeds(rank: int) -> seeds.RankSeeds:
     return record
 
 
-# The rows. Those about a training framework are in its file in `_integrations`.
+# The rows. One about a training framework goes in its file in `_integrations`.
 
 
 def _set_path(_: Any, path: list[str]) -> None:

@@ -11,7 +11,7 @@ import types
 import pytest
 
 from nbddp import _host
-from nbddp._process_state import log_settings, setting_table
+from nbddp._process_state import environment, log_settings, setting_table
 from nbddp._process_state.kernel_side import Surroundings
 from nbddp._process_state.setting_table import SEEDED, Setting
 from nbddp._rules.seeds import PYTHON
@@ -177,3 +177,10 @@ def test_a_log_file_keeps_its_format_and_a_missing_folder_costs_only_its_own(tmp
     logger.error("hello")
     log_settings.set_loggers(logging, {})
     assert ((tmp_path / "log").read_text(), logger.handlers) == ("<hello>\n", [])
+
+
+def test_frameworks_add_their_variables_and_modules_once_there_is_torch(monkeypatch):
+    importlib.import_module("torch")
+    monkeypatch.setenv("PL_GLOBAL_SEED", "3")
+    assert environment.for_other_machines(())["PL_GLOBAL_SEED"] == "3"
+    assert {"accelerate", "torchmetrics", "transformers", "transformers.trainer"} <= set(environment.PRELOADED)
