@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nbddp import _objects
+from nbddp import _debug_log, _objects  # noqa: F401  # importing the first makes the logger silent
 from nbddp._errors import RankError
 
 if TYPE_CHECKING:

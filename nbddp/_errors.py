@@ -1,4 +1,4 @@
-"""The exceptions that reach users. Each shows its own short report in IPython, without nbddp's frames."""
+"""The exceptions that reach users, in any process. In IPython each shows its own report, without nbddp's frames."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads the `%%ddp` and `%ddp` lines as people type them. Used by the magics and by `export`."""
+"""Reads the `%%ddp` and `%ddp` lines as people type them. Pure; runs in the kernel and in `export`."""
 
 from __future__ import annotations
 
@@ -80,7 +80,8 @@ class Parser(argparse.ArgumentParser):
     def read(self, words: list[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(words)
         if unknown:
-            close = difflib.get_close_matches(unknown[0].split("=")[0], list(self._option_string_actions), 1)
+            options = re.findall(r"(?<!\S)--?\w[\w-]*", self.format_help())
+            close = difflib.get_close_matches(unknown[0].split("=")[0], options, 1)
             what = "unknown option" if unknown[0].startswith("-") else "unexpected argument"
             self.error(f"{what} {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
         return parsed

@@ -1,4 +1,7 @@
-"""How much this process may use, by the machine's limits and its cgroup's, and sizes in words."""
+"""How much this process may use, and sizes in words. Runs in every process.
+
+A figure is the lower of the machine's limit and its cgroups'. A file that cannot be read sets no limit.
+"""
 
 from __future__ import annotations
 

@@ -10,9 +10,11 @@ assigned, `x.` is overwritten in place, and `x.*` is overwritten with all that i
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from nbddp import _debug_log
 from nbddp._errors import NbddpError
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ def start(namespace: dict[str, Any], backend: str | None = None) -> None:
     from nbddp._export.runtime import launch_environment
 
     launch_environment.settle(namespace)  # before torch is imported, since it may start the interpreter again
+    _debug_log.follow_environment(f"rank {os.environ['RANK']}")
     from nbddp._export.runtime import cells, group
 
     _cells = cells.Cells(namespace, group.join(backend))

@@ -1,12 +1,13 @@
-"""What `%config DDPMagics.<name>` sets."""
+"""What `%config DDPMagics.<name>` sets. Runs in the kernel. A value that is refused leaves the setting as it was."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from traitlets import Bool, Enum, Float, Int, List, TraitError, Unicode, validate
+from traitlets import Bool, Enum, Float, Int, List, TraitError, Unicode, default, validate
 from traitlets.config import Configurable
 
+from nbddp import _debug_log
 from nbddp._errors import NbddpError
 from nbddp._options import checked_nprocs, parse_ranks
 from nbddp._training.guards import NAMES as GUARDS
@@ -31,6 +32,24 @@ class Settings(Configurable):
     start_timeout = Float(180, min=1, help="Seconds to wait for the ranks to start.").tag(config=True)
     preload = Bool(True, help="Import the notebook's heavy libraries once, before the ranks fork.").tag(config=True)
     env = List(Unicode(), help="More environment variables to send to other machines.").tag(config=True)
+    log_file = Unicode(allow_none=True, help="Append every process's debug log to this file.").tag(config=True)
+
+    def __init__(self, **kwargs: Any) -> None:
+        _ = self.log_file  # a default is worked out when it is first read, and this one switches the log on
+        super().__init__(**kwargs)
+
+    @default("log_file")
+    def _from_environment(self) -> str | None:
+        return _debug_log.follow_environment()
+
+    @validate("log_file")
+    def _opened(self, proposal: Any) -> Any:
+        """Only opening the file shows that the path is good, so this is also where the log is switched."""
+        try:
+            _debug_log.write_to(proposal.value)
+        except NbddpError as error:
+            raise TraitError(str(error)) from None
+        return proposal.value
 
     @validate("nprocs", "show")
     def _checked(self, proposal: Any) -> Any:

@@ -1,1 +1,1 @@
-"""The supervisor: one per machine, it owns the processes there and never unpickles."""
+"""The supervisor: one per machine, it owns the processes there and never unpickles. Nothing here imports torch."""

@@ -33,7 +33,7 @@ def main(order: dict[str, Any]) -> None:
         with socket.create_server((address, 0)) as listener:
             answer = {"address": address, "port": listener.getsockname()[1], "certificate": identity.certificate}
             print(json.dumps(answer), flush=True)
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the launcher reads that one line, and hangs up
             pair = tls.accept(context, listener, _WAIT_FOR_KERNEL, order["parent"])
         supervisor.serve(NetworkChannel(*pair, new_file, in_kernel=False), order["parent"])
     finally:
@@ -51,14 +51,17 @@ def choose_address(known: str, interface: str, toward: str) -> str:
     ]
     if interface:
         listed = ", ".join(f"{name} ({address})" for name, address in own)
-        return dict(reversed(own)).get(interface) or sys.exit(f"it has no interface {interface}, only {listed}")
+        found = [address for name, address in own if name == interface]
+        return found[0] if found else sys.exit(f"it has no interface {interface}, only {listed}")
     if known:
         return known
     likely = []
     with contextlib.suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
         if toward:
             probe.connect((toward, 9))  # sends nothing: it only looks up the route
-        likely.append(probe.getsockname()[0] if toward else socket.gethostbyname(socket.gethostname()))
+            likely.append(probe.getsockname()[0])
+        else:
+            likely.append(socket.gethostbyname(socket.gethostname()))
     outward = [address for _, address in own if not address.startswith("127.")]
     usable = [address for address in (*likely, *outward) if address in outward]
     return usable[0] if usable else sys.exit("it has no IPv4 address that another machine could reach")

@@ -9,12 +9,12 @@ from __future__ import annotations
 import collections
 import concurrent.futures
 import contextlib
-import glob
 import hashlib
 import importlib.metadata
 import importlib.util
 import json
 import os
+import pathlib
 import re
 import select
 import shutil
@@ -77,9 +77,9 @@ def _version(package: str) -> str | None:
 def _protocol() -> str:
     """Two checkouts may have one version number and different messages."""
     digest = hashlib.sha256()
-    for path in sorted(glob.glob(os.path.join(glob.escape(_folder("nbddp") or ""), "_protocol", "*.py"))):
-        with open(path, "rb") as file:
-            digest.update(file.read())
+    for path in sorted(pathlib.Path(_folder("nbddp") or "", "_protocol").rglob("*.py")):
+        if path.parent.name != ".ipynb_checkpoints":  # Jupyter's copies of files that were opened in it
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

@@ -1,15 +1,21 @@
-"""What a rank uses: CPU and memory from psutil, its GPU from NVML. A figure that cannot be had is left out."""
+"""What a rank uses: CPU and memory from psutil, its GPU from NVML. Runs in the supervisor.
+
+A figure that cannot be had is left out.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import time
 from typing import Any
 
 import psutil
 
 from nbddp._protocol.messages import Status
+
+_log = logging.getLogger(__name__)
 
 _EVERY = 0.5
 #: An idle rank's own threads stay well below this share of a core, and this many bytes between two looks.
@@ -35,7 +41,8 @@ class Meter:
             for process in (rank, *rank.children(recursive=True)):
                 with contextlib.suppress(psutil.Error, AttributeError):  # not every system counts I/O
                     # One that waits for a core or for a disk adds to neither count meanwhile.
-                    runnable |= process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+                    if process.status() in (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP):
+                        runnable = True
                     seconds += sum(process.cpu_times()[:4])
                     counts: Any = process.io_counters()
                     moved += counts.read_chars + counts.write_chars + counts.read_bytes
@@ -43,7 +50,8 @@ class Meter:
         before, self._usage = self._usage, (now, seconds, moved)
         if before is None:
             return None
-        return runnable or seconds - before[1] > (now - before[0]) * _IDLE_CPU or moved - before[2] > _IDLE_BYTES
+        then, seconds_then, moved_then = before
+        return runnable or seconds - seconds_then > (now - then) * _IDLE_CPU or moved - moved_then > _IDLE_BYTES
 
     def fill(self, status: Status) -> None:
         if time.monotonic() - self._taken >= _EVERY:
@@ -86,5 +94,6 @@ def _nvml() -> Any:
 
         pynvml.nvmlInit()
     except Exception:  # no driver, or one that does not match its library
+        _log.debug("NVML is not available", exc_info=True)
         return None
     return pynvml

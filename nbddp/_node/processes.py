@@ -1,4 +1,4 @@
-"""Starts, signals and reaps the supervisor's descendants. Only processes that descend from it are ever signalled."""
+"""Starts, signals and reaps the supervisor's descendants. It runs there, and signals no other process."""
 
 from __future__ import annotations
 
@@ -46,12 +46,10 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def send(pid: int, signum: int, *, process: bool = True, group: bool = False) -> None:
-    """A rank leads a group, which holds its loader workers and shell commands."""
-    for wanted, kill in ((process, os.kill), (group, os.killpg)):
-        if wanted:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                kill(pid, signum)
+def send(pid: int, signum: int) -> None:
+    """As for `os.kill`, a negative `pid` means the group that it leads."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, signum)
 
 
 def children_of(pid: int) -> list[psutil.Process]:

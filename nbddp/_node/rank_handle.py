@@ -1,9 +1,13 @@
-"""The supervisor's hold on one rank: its channel, its pipes, and the evidence of how it ended."""
+"""The supervisor's hold on one rank: its channel, its pipes, and the evidence of how it ended.
+
+It exists before the rank's process does, so a kill that comes before the pid is known is carried out by `started`.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
+import logging
 import os
 import signal
 import socket
@@ -18,7 +22,10 @@ from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File, Link, LocalChannel
 from nbddp._protocol.conventions import INSIST
 
+_log = logging.getLogger(__name__)
+
 _PIPE_SIZE = 1 << 20
+_FAULTS_SIZE = 1 << 16
 _READ = 1 << 15
 
 
@@ -28,27 +35,28 @@ class Rank:
         self.output = RankOutput(number, log)
         self.pid = 0
         self.meter: Meter | None = None
+        #: The exit code, once the process has been reaped.
         self.code: int | None = None
         self.connected = True
         self.killed = False
         self.oom_kills = processes.oom_kills()
         ours, theirs = socket.socketpair()
-        out, err, self._faults, lifeline = (tuple(map(File, os.pipe())) for _ in range(4))
-        self.pipes: dict[Kind, File] = {"stdout": out[0], "stderr": err[0]}
-        for pipe in (out[0], err[0], *self._faults):
-            os.set_blocking(pipe.fd, False)
-            with contextlib.suppress(AttributeError, OSError):
-                fcntl.fcntl(pipe.fd, fcntl.F_SETPIPE_SZ, _PIPE_SIZE if pipe not in self._faults else 1 << 16)
+        out, their_out = _pipe(_PIPE_SIZE)
+        err, their_err = _pipe(_PIPE_SIZE)
+        self.pipes: dict[Kind, File] = {"stdout": out, "stderr": err}
+        #: What faulthandler writes. A rank must never block on that.
+        self._faults, their_faults = _pipe(_FAULTS_SIZE)
+        os.set_blocking(their_faults.fd, False)
         #: Never written to. When it closes, the operating system kills the rank's group.
-        self._lifeline = lifeline[1]
+        their_lifeline, self._lifeline = map(File, os.pipe())
         self._stack = b""
         self._children: list[psutil.Process] = []
         #: What the rank is started with, in the order that it expects.
-        self.ends = [File(theirs.detach()), out[1], err[1], self._faults[1], lifeline[0]]
-        self._faults = self._faults[:1]
+        self.ends = [File(theirs.detach()), their_out, their_err, their_faults, their_lifeline]
         self.link = Link(LocalChannel(ours), lambda message, files: deliver(self, message, files))
 
     def started(self, pid: int) -> None:
+        _log.debug("rank %d has pid %d", self.number, pid)
         self.pid, self.ends = pid, []
         if self.killed or not self.connected:
             self.kill()
@@ -68,12 +76,13 @@ class Rank:
         self.output.end_lines()
 
     def signal(self, how: str) -> None:
-        self.killed |= how == "kill"
-        if not self.pid or self.code is not None:
-            return
+        _log.debug("signalling rank %d: %s", self.number, how)
+        is_running = self.pid and self.code is None
         if how == "kill":
-            self.kill()
-        else:
+            self.killed = True
+            if is_running:
+                self.kill()
+        elif is_running:
             self._read_faults()
             processes.send(self.pid, INSIST)
             processes.interrupt(self._children)
@@ -83,12 +92,15 @@ class Rank:
         self._children = processes.children_of(self.pid) if self.pid else []
 
     def kill(self) -> None:
+        """With its group, which holds its loader workers and shell commands, and may outlive it."""
         if self.pid:
-            processes.send(self.pid, signal.SIGKILL, process=self.code is None, group=True)
+            if self.code is None:  # it may not lead its group yet
+                processes.send(self.pid, signal.SIGKILL)
+            processes.send(-self.pid, signal.SIGKILL)
 
     def _read_faults(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._stack = os.read(self._faults[0].fd, 1 << 16) or self._stack
+            self._stack = os.read(self._faults.fd, _FAULTS_SIZE) or self._stack
 
     def begin(self, shared_by: int) -> None:
         self.catch_up()
@@ -102,5 +114,15 @@ class Rank:
         self._read_faults()
         code = self.code or 0
         starved = code == -signal.SIGKILL and not self.killed and processes.oom_kills() > self.oom_kills
-        words = (text.decode(errors="replace") for text in (self._stack, self.output.latest))
-        return m.Exited(self.number, code, next(words), starved, next(words))
+        _log.debug("rank %d ended with %d; killed by nbddp: %s; by OOM: %s", self.number, code, self.killed, starved)
+        stack, last_output = self._stack.decode(errors="replace"), self.output.latest.decode(errors="replace")
+        return m.Exited(self.number, code, stack, starved, last_output)
+
+
+def _pipe(size: int) -> tuple[File, File]:
+    """Its first end is for reading, and never blocks."""
+    reading, writing = map(File, os.pipe())
+    os.set_blocking(reading.fd, False)
+    with contextlib.suppress(AttributeError, OSError):  # only Linux has it, and it limits the size
+        fcntl.fcntl(reading.fd, fcntl.F_SETPIPE_SZ, size)
+    return reading, writing

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import socket
@@ -13,6 +14,8 @@ import msgspec
 from nbddp._node import processes
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File, Link, LocalChannel
+
+_log = logging.getLogger(__name__)
 
 
 class ForkServer:
@@ -28,6 +31,7 @@ class ForkServer:
         with theirs:
             fd = theirs.fileno()
             self.pid = processes.start("nbddp._rank.fork_server", [fd], self.env, [fd], self._output.fileno())
+        _log.debug("started a fork server with pid %d; it may fork: %s", self.pid, config.fork)
         self.link = Link(LocalChannel(ours), lambda message, _: deliver(self, message))
 
     @property

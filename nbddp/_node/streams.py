@@ -1,6 +1,6 @@
 """Turns a rank's raw output into whole lines, within a budget, and keeps all of it in a bounded log.
 
-Nothing here waits, and nothing grows with the amount of output.
+Runs in the supervisor. Nothing here waits, and nothing grows with the amount of output.
 """
 
 from __future__ import annotations
@@ -66,8 +66,10 @@ class Log:
 class RankOutput:
     def __init__(self, rank: int, log: Log) -> None:
         self.rank, self.log = rank, log
+        #: The end of all that it has printed, to show if it dies.
         self.latest = b""
         self._partial: dict[Kind, bytes] = {"stdout": b"", "stderr": b""}
+        #: How many bytes have been dropped from the middle of each unfinished line.
         self._cut: dict[Kind, int] = {"stdout": 0, "stderr": 0}
         self.begin(0)
 
@@ -77,6 +79,7 @@ class RankOutput:
         self._budget, self._refilled = _BURST * self._share, time.monotonic()
         self._ready: list[tuple[Kind, bytes]] = []
         self._bar: bytes | None = None
+        #: Once the budget is spent: the latest lines of each kind, held back until it has refilled.
         self._tails: dict[Kind, bytes] = {}
         self._left_out = 0
         self._partial = dict.fromkeys(self._partial, b"")
@@ -84,23 +87,20 @@ class RankOutput:
     def feed(self, stream: Kind, data: bytes) -> None:
         data = self._partial[stream] + data
         logged = len(self._partial[stream])
-        if b"\x1e" in data and (bars := _LIVE.findall(data)):
+        bars = _LIVE.findall(data) if b"\x1e" in data else []
+        if bars:
             self._bar, data = bars[-1], _LIVE.sub(b"", data)
-            ended_since = b"\r" in data
-        else:
-            ended_since = True
         self.log.write(data[logged:])
         self.latest = (self.latest + data[logged:][-2000:])[-2000:]
         end = data.rfind(b"\n") + 1
         lines, rest = data[:end], data[end:]
         if lines:
-            self._lines(stream, lines, ended_since)
+            self._lines(stream, lines, ends_bar=not bars or b"\r" in data)
         if b"\r" in rest:
             drawn = _drawn(rest)
             self._bar = drawn or self._bar
-            rest = (
-                b"\r" + drawn[-_LINE_END:] + (b"\r" if rest.endswith(b"\r") else b"") if rest.count(b"\r") > 1 else rest
-            )
+            if rest.count(b"\r") > 1:  # only its latest form need be kept
+                rest = b"\r" + drawn[-_LINE_END:] + (b"\r" if rest.endswith(b"\r") else b"")
         if len(rest) > _LINE_START + _LINE_END:
             self._cut[stream] += len(rest) - _LINE_START - _LINE_END
             rest = rest[:_LINE_START] + rest[-_LINE_END:]
@@ -133,7 +133,8 @@ class RankOutput:
         if cut := self._cut[stream]:
             note = f" [... {in_words(cut)} of this line left out; see `%ddp log {self.rank}`] ".encode()
             lines, self._cut[stream] = lines[:_LINE_START] + note + lines[_LINE_START:], 0
-        if b"\r" not in lines or b"\r" not in (lines := lines.replace(b"\r\n", b"\n")):
+        lines = lines.replace(b"\r\n", b"\n")
+        if b"\r" not in lines:
             self._admit(stream, lines)
             return
         for line in lines.split(b"\n")[:-1]:
@@ -147,25 +148,22 @@ class RankOutput:
         if not self._share:
             return
         # JSON spells out what is not plain text, and invalid bytes become three-byte replacement characters.
-        cost = (
-            len(lines) * (1 if lines.isascii() else 3)
-            + _LABEL * lines.count(b"\n")
-            + (500 if kind == "bar_done" else 0)
-        )
-        if not self._tails and cost <= self._budget:
-            self._budget -= cost
-            if self._ready and self._ready[-1][0] == kind and len(self._ready[-1][1]) < 1 << 16:
-                lines = self._ready.pop()[1] + lines
-            self._ready.append((kind, lines))
-            return
-        if (
-            not self._tails
-            and self._budget > 0
-            and (end := lines.rfind(b"\n", 0, int(len(lines) * self._budget / cost)) + 1)
-        ):
-            self._ready.append((kind, lines[:end]))
-            lines = lines[end:]
-        self._budget = self._budget if self._tails else 0
+        cost = len(lines) * (1 if lines.isascii() else 3) + _LABEL * lines.count(b"\n")
+        cost += 500 if kind == "bar_done" else 0
+        if not self._tails:  # else these must not overtake the lines that are held back
+            if cost <= self._budget:
+                self._budget -= cost
+                if self._ready and self._ready[-1][0] == kind and len(self._ready[-1][1]) < 1 << 16:
+                    lines = self._ready.pop()[1] + lines
+                self._ready.append((kind, lines))
+                return
+            affordable = int(len(lines) * max(self._budget, 0) / cost)
+            if end := lines.rfind(b"\n", 0, affordable) + 1:
+                self._ready.append((kind, lines[:end]))
+            lines, self._budget = lines[end:], 0
+        self._hold_back(kind, lines)
+
+    def _hold_back(self, kind: Kind, lines: bytes) -> None:
         everything = self._tails.get(kind, b"") + lines
         tail = b"\n".join(everything[-_TAIL_BYTES:].split(b"\n")[-_TAIL_LINES - 1 :])
         if len(tail) == _TAIL_BYTES < len(everything):  # it starts in the middle of a line

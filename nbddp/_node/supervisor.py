@@ -2,12 +2,15 @@
 
 It never blocks on a peer and never unpickles. When its channel to the kernel closes, it kills every descendant,
 removes its folder and ends. What several ranks say alike goes to the kernel once.
+
+Only the main thread touches its state. The links' threads and the signal handlers post tasks for that one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
 import queue
 import selectors
@@ -22,13 +25,16 @@ import msgspec
 
 from nbddp import _resources
 from nbddp._node import processes
+from nbddp._node.log_relay import LogRelay
 from nbddp._node.meters import Meter
 from nbddp._node.rank_handle import Rank
 from nbddp._node.server_handle import ForkServer
-from nbddp._node.streams import Log
+from nbddp._node.streams import Kind, Log
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import Channel, File, Link, LocalChannel
 from nbddp._protocol.shipping import MODULES_FOLDER
+
+_log = logging.getLogger(__name__)
 
 _TICK = 0.03
 _STATUS_EVERY = 0.2
@@ -61,21 +67,26 @@ class Supervisor:
         self._running = True
         self._server: ForkServer | None = None
         self._ranks: dict[int, Rank] = {}
-        self._logs: dict[int, Log] = {}
+        self._output_logs: dict[int, Log] = {}
         self._segments: dict[int, File] = {}
+        #: Exit codes by pid, kept while any rank's pid is still unknown.
         self._exits: dict[int, int] = {}
         self._cell = 0
         self._has_output = False
+        #: The ranks that have yet to report on the cell, and those that have yet to answer a `Join`.
         self._busy: set[int] = set()
         self._joining: set[int] = set()
+        #: Those answers, each with the ranks that gave it. They wait a tick for other ranks to say the same.
         self._held: dict[bytes, list[int]] = {}
         self._statuses: list[m.Status] = []
         self._ticked = self._statuses_sent = 0.0
         self._kernel = Link(channel, functools.partial(self._post, self._from_kernel))
+        self._relay = LogRelay(self._kernel)
 
     def run(self) -> None:
         self._ring.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(4096))
+        self._selector.register(self._relay.socket, selectors.EVENT_READ, self._relay.drain)
         signal.set_wakeup_fd(self._ring.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: self._tasks.put(self._reap))
         for signum in (signal.SIGTERM, signal.SIGHUP):
@@ -83,16 +94,17 @@ class Supervisor:
         while self._running and (self._parent is None or os.getppid() == self._parent):
             calm = _STATUS_EVERY if self._busy or self._statuses else 1
             for key, _ in self._selector.select(_TICK if self._has_output or self._held else calm):
-                self._has_output |= key.data is not None
-                if key.data is None:
-                    self._bell.recv(4096)
-                elif not key.data[0].read(key.data[1], most=1 << 18):
-                    self._selector.unregister(key.fd)
+                key.data()
             while not self._tasks.empty():
                 self._tasks.get()()
             if time.monotonic() - self._ticked >= _TICK:
                 self._ticked = time.monotonic()
                 self._flush()
+
+    def _read_output(self, rank: Rank, stream: Kind) -> None:
+        self._has_output = True
+        if not rank.read(stream, most=1 << 18):
+            self._selector.unregister(rank.pipes[stream].fd)
 
     def _post(self, handler: Callable[..., None], *args: object) -> None:
         self._tasks.put(functools.partial(handler, *args))
@@ -105,21 +117,25 @@ class Supervisor:
                 self._running = False
             case m.ToRanks():
                 body, attached = m.decode(message.body), [self._segments[number] for number in message.segments]
-                self._joining = set(message.ranks) if isinstance(body, m.Join) else self._joining
+                if isinstance(body, m.Join):
+                    self._joining = set(message.ranks)
                 for rank in self._among(message.ranks):
                     if isinstance(body, m.Release) and body.action == "interrupt":
                         rank.note_children()
                     rank.link.send(body, attached)
             case m.Begin():
                 self._cell, self._busy = message.cell, set(message.ranks) & set(self._ranks)
+                _log.debug("cell %d begins on ranks %s", self._cell, sorted(self._busy))
+                shown = self._busy.intersection(message.show)
                 for rank in self._ranks.values():
-                    rank.begin(message.shown if rank.number in message.show and rank.number in self._busy else 0)
+                    rank.begin(message.shown if rank.number in shown else 0)
             case m.Signal():
                 for rank in self._among(message.ranks):
                     rank.signal(message.how)
             case m.Gauge():
                 found = {r.number: r.meter.is_working() for r in self._among(sorted(self._busy)) if r.meter}
-                working, idle = ([number for number in found if found[number] is so] for so in (True, False))
+                working = [number for number in found if found[number] is True]
+                idle = [number for number in found if found[number] is False]
                 self._kernel.send(m.Gauged(message.cell, working, idle))
             case m.Segment():
                 self._segments[message.id] = files[0]
@@ -141,16 +157,24 @@ class Supervisor:
             case m.ReadLog():
                 for rank in self._among([message.rank]):
                     rank.catch_up()
-                text, left_out = self._log(message.rank).read(_LOG_SHOWN)
-                self._kernel.send(m.LogText(text, str(self._log(message.rank).path), left_out))
+                log = self._output_log(message.rank)
+                text, left_out = log.read(_LOG_SHOWN)
+                self._kernel.send(m.LogText(text, str(log.path), left_out))
+            case m.DebugLog(on):
+                self._relay.switch(on)
+                _log.debug("serving over a %s; ranks: %s", type(self._kernel.channel).__name__, sorted(self._ranks))
+                if self._server:
+                    self._relay.tell(self._server.link, "fork server")
+                for rank in self._ranks.values():
+                    self._relay.tell(rank.link, f"rank {rank.number}")
 
     def _among(self, numbers: list[int]) -> list[Rank]:
         return [self._ranks[number] for number in numbers if number in self._ranks]
 
-    def _log(self, number: int) -> Log:
-        if number not in self._logs:
-            self._logs[number] = Log(self._folder / f"rank-{number}.log")
-        return self._logs[number]
+    def _output_log(self, number: int) -> Log:
+        if number not in self._output_logs:
+            self._output_logs[number] = Log(self._folder / f"rank-{number}.log")
+        return self._output_logs[number]
 
     def _configure(self, config: m.Configure) -> None:
         if config.extend:
@@ -164,23 +188,23 @@ class Supervisor:
         if self._server:
             self._server.close()
         self._server = ForkServer(config, functools.partial(self._post, self._from_server))
+        self._relay.tell(self._server.link, "fork server")
 
     def _from_server(self, server: ForkServer, message: m.Message | None) -> None:
         if server is not self._server:
             return
         if isinstance(message, m.Inventory):
             server.inventory = message
-            facts = {
-                "hostname": socket.gethostname(),
-                "cores": _resources.permitted_cores(),
-                "memory": _resources.free_memory(),
-            }
-            self._kernel.send(msgspec.structs.replace(message, folder=str(self._folder), **facts))
+            message.hostname, message.folder = socket.gethostname(), str(self._folder)
+            message.cores, message.memory = _resources.permitted_cores(), _resources.free_memory()
+            _log.debug("the fork server is ready: %s", message)
+            self._kernel.send(message)
         elif isinstance(message, m.Spawned):
             for rank, pid in zip(self._among(server.owed.pop(0)), message.pids, strict=False):
                 rank.started(pid)
             self._reap()
         elif message is None:
+            _log.debug("the fork server has ended, and owed the ranks %s", server.owed)
             server.close()
             for rank in self._among([number for numbers in server.owed for number in numbers]):
                 rank.code, rank.ends = -signal.SIGKILL, []
@@ -193,13 +217,15 @@ class Supervisor:
 
     def _spawn(self, specs: list[m.RankSpec]) -> None:
         assert self._server is not None
-        ranks = [
-            Rank(spec.rank, self._log(spec.rank), functools.partial(self._post, self._from_rank)) for spec in specs
-        ]
+        deliver = functools.partial(self._post, self._from_rank)
+        ranks = [Rank(spec.rank, self._output_log(spec.rank), deliver) for spec in specs]
         for rank in ranks:
             self._ranks[rank.number] = rank
+            self._relay.tell(rank.link, f"rank {rank.number}")
             for stream, pipe in rank.pipes.items():
-                self._selector.register(pipe.fd, selectors.EVENT_READ, (rank, stream))
+                read = functools.partial(self._read_output, rank, stream)
+                self._selector.register(pipe.fd, selectors.EVENT_READ, read)
+        _log.debug("starting ranks %s; by fork: %s", [spec.rank for spec in specs], self._server.forks)
         if self._server.forks:
             self._server.owed.append([rank.number for rank in ranks])
             self._server.link.send(m.Spawn(specs), [end for rank in ranks for end in rank.ends])
@@ -221,21 +247,25 @@ class Supervisor:
                 self._finish(rank)
             self._joining.discard(rank.number)
             self._held.setdefault(m.encode(message), []).append(rank.number)
-            if not (self._busy if isinstance(message, m.Report) else self._joining):
+            awaited = self._busy if isinstance(message, m.Report) else self._joining
+            if not awaited:
                 self._flush()
         else:
             if isinstance(message, m.Ready):
                 rank.meter = Meter(message.pid, message.gpu_id)
             elif isinstance(message, m.Fetched):
-                self._segments.update(zip(sorted({p.segment for p in message.places.values()}), files, strict=True))
+                numbers = sorted({place.segment for place in message.places.values()})
+                self._segments.update(zip(numbers, files, strict=True))
             elif isinstance(message, m.Display | m.Ask | m.AtBreakpoint | m.Failed):
-                rank.catch_up()
+                rank.catch_up()  # what it printed before must be shown before
                 self._send_output([rank], final=not isinstance(message, m.Display))
                 if isinstance(message, m.Display):
                     rank.link.send(m.Shown())
             self._kernel.send(m.FromRanks([rank.number], m.encode(message)))
 
     def _finish(self, rank: Rank) -> None:
+        """Send all that it has logged and printed, ahead of its report or its exit."""
+        self._relay.drain()
         rank.catch_up()
         self._send_output([rank], final=True)
         rank.output.begin(0)
@@ -267,7 +297,8 @@ class Supervisor:
         self._kernel.send(rank.obituary())
 
     def _send_output(self, ranks: list[Rank], final: bool = False) -> None:
-        if parts := [(rank.number, kind, text) for rank in ranks for kind, text in rank.output.take(final)]:
+        parts = [(rank.number, kind, text) for rank in ranks for kind, text in rank.output.take(final)]
+        if parts:
             self._kernel.send(m.Output(self._cell, parts))
 
     def _flush(self) -> None:

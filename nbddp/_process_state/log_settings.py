@@ -35,6 +35,8 @@ def loggers(_: Any) -> dict[str, _Logger]:
         if name.startswith("torch") or not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers):
             continue
         package = name.partition(".")[0]
+        if package == "nbddp":  # the debug log has its own way to the ranks
+            continue
         if package in sys.modules and is_library(package):
             found[name] = _Logger(logger.level, None, [])
         else:

@@ -1,11 +1,13 @@
-"""Carries messages, each with any number of open files, between two processes.
+"""Carries messages, each with any number of open files, between two processes. Runs in all of them.
 
-Files are how bulk data travels. On one machine the descriptor itself is passed, so nothing is copied.
+Messages arrive whole and in order. Files are how bulk data travels. On one machine the descriptor itself is passed, so
+nothing is copied.
 """
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import queue
 import socket
@@ -16,6 +18,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from nbddp._protocol.messages import Message, decode, encode
+
+_log = logging.getLogger(__name__)
 
 _HEADER = struct.Struct("!QI")
 _FILES_AT_ONCE = 200  # Linux takes 253 descriptors in one call
@@ -59,8 +63,8 @@ class LocalChannel:
                 socket.send_fds(self.socket, [b"F"], [file.fd for file in files[start : start + _FILES_AT_ONCE]])
 
     def receive(self) -> tuple[Message, list[File]]:
-        size, count = _HEADER.unpack(read_exactly(self.socket, _HEADER.size))
-        message = decode(read_exactly(self.socket, size))
+        size, count = _HEADER.unpack(_read_exactly(self.socket, _HEADER.size))
+        message = decode(_read_exactly(self.socket, size))
         files: list[File] = []
         while len(files) < count:
             _, fds, flags, _ = socket.recv_fds(self.socket, 1, _FILES_AT_ONCE)
@@ -77,7 +81,7 @@ class LocalChannel:
         self.socket.close()
 
 
-def read_exactly(sock: socket.socket, size: int) -> bytearray:
+def _read_exactly(sock: socket.socket, size: int) -> bytearray:
     data = bytearray(size)
     rest = memoryview(data)
     while rest:
@@ -116,9 +120,10 @@ class Link:
 
     def _read(self, deliver: Callable[[Message | None, list[File]], None]) -> None:
         try:
-            with contextlib.suppress(OSError, EOFError):
-                while True:
-                    deliver(*self.channel.receive())
+            while True:
+                deliver(*self.channel.receive())
+        except (OSError, EOFError) as error:
+            _log.debug("a %s has closed: %r", type(self.channel).__name__, error)
         finally:
             deliver(None, [])
 

@@ -62,7 +62,9 @@ class NetworkChannel:
         self.cut_off = False
         self._receiving, self._sending, self._next_to_send = threading.Lock(), threading.Lock(), threading.Lock()
         self._files: queue.SimpleQueue[int | None] = queue.SimpleQueue()
+        #: The files that are still to be sent. Taking one out ends its transfer.
         self._queued: dict[int, File] = {}
+        #: The file that is coming in, and when its progress was last told.
         self._arrival, self._told = _Arrival(), 0.0
         self._hurried_until = 0.0
         self._buffer = memoryview(bytearray(CHUNK))
@@ -132,6 +134,7 @@ class NetworkChannel:
             self._sending.release()
 
     def _pump(self) -> None:
+        """Send the queued files, one after another. A node that has none to send beats instead."""
         try:
             while True:
                 try:
@@ -146,13 +149,14 @@ class NetworkChannel:
             self.close()
 
     def _send_file(self, number: int) -> None:
-        if (file := self._queued.get(number)) is None:
+        if (file := self._queued.get(number)) is None:  # cancelled before its turn
             return
         size, done = os.fstat(file.fd).st_size, 0
         frame = memoryview(bytearray(CHUNK))
         self._write(_HEADER.pack(_Frame.OPEN, number, size))
         while done < size and number in self._queued:
-            if not (count := os.preadv(file.fd, [frame[_HEADER.size :]], done)):
+            count = os.preadv(file.fd, [frame[_HEADER.size :]], done)
+            if not count:
                 raise OSError("a segment has shrunk")
             _HEADER.pack_into(frame, 0, _Frame.CHUNK, number, count)
             self._write(frame[: _HEADER.size + count])
@@ -179,7 +183,7 @@ class NetworkChannel:
                 count = os.pwrite(arrival.file.fd, data, arrival.size)
                 data, arrival.size = data[count:], arrival.size + count
         except OSError as error:
-            arrival.file = None
+            arrival.file = None  # the rest of its chunks are read and thrown away
             return m.Stored(number, str(error)), []
         if kind == _Frame.CHUNK and time.monotonic() - self._told >= _PROGRESS_EVERY:
             self._told = time.monotonic()

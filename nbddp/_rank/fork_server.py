@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 
 import msgspec
 
+from nbddp._protocol import log_forwarding
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File, LocalChannel
 from nbddp._rank import startup
@@ -31,6 +32,7 @@ _reply: list[File] = []
 
 def main(fd: str) -> None:
     channel = LocalChannel(socket.socket(fileno=int(fd)))
+    log_forwarding.follow(*channel.receive())
     gc.disable()
     startup.load()
     channel.send(_inventory())
@@ -44,6 +46,8 @@ def main(fd: str) -> None:
 def _serve(channel: LocalChannel, message: m.Message, files: list[File]) -> None:
     if isinstance(message, m.Spawn):
         channel.send(m.Spawned(_in_child(lambda: _fork_ranks(message.ranks, files))))
+    elif isinstance(message, m.DebugLog):
+        log_forwarding.follow(message, files)
     elif isinstance(message, m.Preload):
         before = dict(os.environ)
         os.environ.update(message.env)

@@ -27,6 +27,7 @@ from nbddp._objects import dispatch
 from nbddp._objects.kinds import code
 from nbddp._objects.origins import is_library_file
 from nbddp._objects.table import Namespace
+from nbddp._protocol import log_forwarding
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import Channel, File, Link
 from nbddp._protocol.conventions import LIVE_BAR
@@ -150,6 +151,8 @@ class Rank:
             match message:
                 case None:
                     os.killpg(os.getpid(), signal.SIGKILL)
+                case m.DebugLog():
+                    log_forwarding.follow(message, files)
                 case m.Shown():
                     self._console.shown.release()
                 case m.Answer():

@@ -20,6 +20,7 @@ from typing import Any
 
 import msgspec
 
+from nbddp._protocol import log_forwarding
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import LocalChannel
 from nbddp._protocol.conventions import INSIST, python_command
@@ -92,7 +93,9 @@ def become_rank(spec: m.RankSpec, fds: list[int], forked: bool = True) -> None:
         torch.set_num_threads(spec.threads)
         blas.limit(limits=spec.threads)
     sys.argv[:] = [""]
-    rank.Rank(spec, LocalChannel(socket.socket(fileno=channel)), faults).serve()
+    to_supervisor = LocalChannel(socket.socket(fileno=channel))
+    log_forwarding.follow(*to_supervisor.receive())
+    rank.Rank(spec, to_supervisor, faults).serve()
 
 
 def _die_with_supervisor(lifeline: int) -> None:

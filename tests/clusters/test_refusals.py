@@ -1,5 +1,8 @@
 """What is refused before any cluster is asked, and from what nodes say of themselves."""
 
+import shutil
+from pathlib import Path
+
 import msgspec
 import pytest
 import torch
@@ -9,6 +12,7 @@ from nbddp._errors import NbddpError
 from nbddp._kernel.pool import layout
 from nbddp._kernel.pool.clusters import compatibility
 from nbddp._kernel.pool.clusters.hosts import survey_here
+from nbddp._node import bootstrap
 from nbddp._options import PoolOptions
 from nbddp._protocol.messages import Inventory
 
@@ -39,6 +43,15 @@ def test_other_software_is_refused_by_the_name_of_the_node(node, words):
     with pytest.raises(NbddpError, match=f"odd {words}") as refusal:
         compatibility.check_software(survey(), {"fine": survey(), "odd": node})
     assert "fine" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("file", ["messages/with_ranks.py", "messages/with_nodes.py", "records.py"])
+def test_a_changed_message_makes_another_build(file, tmp_path, monkeypatch):
+    copy = shutil.copytree(Path(nbddp.__file__).parent / "_protocol", tmp_path / "_protocol")
+    monkeypatch.setattr(bootstrap, "_folder", lambda package: str(tmp_path))
+    assert bootstrap.survey()["protocol"] == FOUND.protocol
+    (copy / file).write_text((copy / file).read_text().replace(": int\n", ": float\n", 1))
+    assert bootstrap.survey()["protocol"] != FOUND.protocol
 
 
 def test_the_kernel_may_have_the_cpu_build_of_torch():

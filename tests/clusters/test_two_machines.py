@@ -22,6 +22,15 @@ def test_one_group_spans_the_machines(nb):
     assert all(f"[rank {rank}] hello" in cell.said for rank in range(4)) and not cell.notices
 
 
+def test_the_debug_log_has_the_other_machines_processes(nb, site, on_beta):
+    nb.run("%config DDPMagics.log_file = 'debug.log'")
+    nb.run("%%ddp\nimport logging\nlogging.getLogger('nbddp.test').debug('from %d', rank)")
+    log = site.work / "debug.log"
+    assert re.search(rf" beta rank {on_beta[0]} pid \d+ nbddp.test: from {on_beta[0]}\n", log.read_text())
+    wait_until(lambda: all(f" beta {role} pid " in log.read_text() for role in ("supervisor", "fork server")))
+    nb.run("%config DDPMagics.log_file = None")
+
+
 def test_data_crosses_once_for_a_node_and_equal_results_once(nb, site):
     nb.run("data = torch.arange(16 << 20, dtype=torch.int32)")
     before = site.traffic()

@@ -1,4 +1,4 @@
-"""A launcher starts one supervisor on each machine and hands back a channel to it. That is all it does."""
+"""A launcher starts one supervisor on each machine and hands back a channel to it, no more. Runs in the kernel."""
 
 from __future__ import annotations
 

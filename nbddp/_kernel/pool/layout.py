@@ -1,4 +1,4 @@
-"""Turns `-n`, `--devices` and `--backend` into the shape of a pool, or refuses them before anything is touched."""
+"""Turns `-n`, `--devices` and `--backend` into the shape of a pool, or refuses them. Pure; runs in the kernel."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import socket
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
+from nbddp._compat.pytorch.backends import registration_of
 from nbddp._errors import NbddpError
 from nbddp._options import PoolOptions, checked_nprocs
 from nbddp._protocol.messages import Inventory
@@ -55,15 +55,19 @@ def resolve(wanted: PoolOptions, running: Layout | None, nodes: Mapping[str, Inv
     else:
         devices = tuple(f"cuda:{index}" for index in range(wanted.nprocs or inventory.gpus))
     own_gpus = devices[0] != "cpu" and len(set(devices)) == len(devices)
-    kept = running.backend if running and running.chosen_backend and wanted.devices is None else None
-    chosen = wanted.backend.lower() if wanted.backend else kept
-    same = running.backend if running and running.devices == devices else None
-    backend = chosen or same or ("nccl" if own_gpus and "nccl" in inventory.backends else "gloo")
-    for name, node in nodes.items() if wanted.backend else ():
-        _check_backend(backend, node, f" on {name}" if where else "")
+    if wanted.backend:
+        backend, is_chosen = wanted.backend.lower(), True
+        for name, node in nodes.items():
+            _check_backend(backend, node, f" on {name}" if where else "")
+    elif running and running.chosen_backend and wanted.devices is None:
+        backend, is_chosen = running.backend, True
+    elif running and running.devices == devices:
+        backend, is_chosen = running.backend, False
+    else:
+        backend, is_chosen = "nccl" if own_gpus and "nccl" in inventory.backends else "gloo", False
     if backend == "nccl" and not own_gpus:
         raise NbddpError("NCCL needs a GPU of its own for each rank. Leave --backend out, and gloo is used.")
-    return Layout(devices, backend, len(nodes), chosen is not None)
+    return Layout(devices, backend, len(nodes), is_chosen)
 
 
 def check_fits(layout: Layout, nodes: Mapping[str, Inventory]) -> None:
@@ -105,15 +109,6 @@ def _listed(wanted: PoolOptions, gpus: int, where: str) -> tuple[str, ...]:
 def _check_backend(backend: str, node: Inventory, where: str) -> None:
     for name in (part.rpartition(":")[2] for part in backend.split(",")):
         installed = name == "smddp" and (where or importlib.util.find_spec("smdistributed"))
-        if name not in node.backends and not installed and plugin_for(name) is None:
+        if name not in node.backends and not installed and registration_of(name) is None:
             known = ", ".join(name for name in node.backends if name != "fake")
             raise NbddpError(f"This build of torch ({node.torch}){where} has no {name} backend. It has: {known}.")
-
-
-def plugin_for(backend: str) -> tuple[Any, ...] | None:
-    """The arguments with which the notebook registered a backend, for the ranks to do the same."""
-    backends = getattr(sys.modules.get("torch.distributed"), "Backend", None)
-    plugin = backends._plugins.get(backend.upper()) if backends else None
-    if backends is None or plugin is None:
-        return None
-    return plugin.creator_fn, plugin.extended_api, backends.backend_capability.get(backend)

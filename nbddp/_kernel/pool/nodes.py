@@ -1,7 +1,12 @@
-"""The kernel's links to the supervisors. Everything that they say arrives in one queue, which one loop reads."""
+"""The kernel's links to the supervisors. Runs in the kernel.
+
+All that they say arrives in one queue. Listeners hear each event once, on the thread that takes it from there, and
+before that thread sees it. A node's loss is its last event.
+"""
 
 from __future__ import annotations
 
+import logging
 import queue
 import shutil
 import time
@@ -9,11 +14,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+from nbddp import _debug_log
 from nbddp._errors import NbddpError
 from nbddp._kernel.pool.launchers import Connection, Launcher, LocalLauncher
 from nbddp._kernel.stop_button import StopButton
+from nbddp._protocol import log_forwarding
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File, Link
+
+_log = logging.getLogger(__name__)
+
+#: They come several times a second, so they are not logged.
+_FREQUENT = (m.Output, m.Statuses, m.Display, m.Evidence, m.Arriving, m.Gauged, m.Held)
 
 
 class Node:
@@ -26,7 +38,18 @@ class Node:
         self.alive = True
         #: The segments that its supervisor holds.
         self.segments: set[int] = set()
-        self.link = Link(connection.channel, lambda message, files: inbox.put(Event(self, message, files=files)))
+        self._inbox = inbox
+        self.link = Link(connection.channel, self._deliver)
+
+    @property
+    def healthy(self) -> bool:
+        return self.alive and not self.trouble
+
+    def _deliver(self, message: m.Message | None, files: list[File]) -> None:
+        if isinstance(message, m.DebugRecord):  # at once, since nobody reads the queue between cells
+            log_forwarding.log_here(message, self.name)
+        else:
+            self._inbox.put(Event(self, message, files=files))
 
 
 @dataclass
@@ -54,7 +77,7 @@ class Nodes:
 
     @property
     def healthy(self) -> bool:
-        return bool(self.all) and all(node.alive and not node.trouble for node in self.all)
+        return bool(self.all) and all(node.healthy for node in self.all)
 
     @property
     def is_quiet(self) -> bool:
@@ -62,8 +85,9 @@ class Nodes:
 
     def connect(self) -> None:
         """Start the supervisors that are missing. The others, and all that they hold, are left alone."""
-        kept = {node.index: node for node in self.all if node.alive and not node.trouble}
-        self.drop(node for node in self.all if node.index not in kept)
+        kept = {node.index: node for node in self.all if node.healthy}
+        replaced = [node for node in self.all if node.index not in kept]
+        self.drop(replaced)
         try:
             with self.button.armed():
                 connections = self.launcher.start(self.say, kept.keys())
@@ -71,15 +95,24 @@ class Nodes:
             if not self.all:
                 self.launcher.stop()
             raise
-        self._remove_folders(node for node in self.all if node.index not in kept)
+        self._remove_folders(replaced)
         kept.update((index, Node(index, connection, self._inbox)) for index, connection in connections.items())
         self.all = [kept[index] for index in sorted(kept)]
+        _log.debug("connected to %s", [connection.name for connection in connections.values()])
+        self.follow_debug_log()
+
+    def follow_debug_log(self) -> None:
+        """Switch the log on or off on every node, as it is in the kernel."""
+        for node in self.all:
+            node.link.send(m.DebugLog(_debug_log.is_on()))
 
     def drop(self, nodes: Iterable[Node]) -> None:
         """Hang up on these nodes, which ends their supervisors and their ranks."""
         for node in nodes:
             node.link.close()
-            self._lost(node)
+            if node.alive:
+                _log.debug("hung up on %s", node.name)
+                self._announce(Event(node, None))
 
     def close(self) -> None:
         nodes, self.all = self.all, []
@@ -93,9 +126,9 @@ class Nodes:
             if node.local and node.inventory:  # a supervisor that was killed leaves it behind
                 shutil.rmtree(node.inventory.folder, ignore_errors=True)
 
-    def _lost(self, node: Node) -> None:
-        for listener in self.listeners if node.alive else ():
-            listener(Event(node, None))
+    def _announce(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener(event)
 
     def next(self, timeout: float) -> Event | None:
         """None after the timeout, or at a press of the stop button."""
@@ -110,8 +143,10 @@ class Nodes:
             return None
         if isinstance(event.message, m.FromRanks):
             event.ranks, event.message = event.message.ranks, m.decode(event.message.body)
-        for listener in self.listeners:
-            listener(event)
+        if not isinstance(event.message, _FREQUENT):
+            what = "the end of the channel" if event.message is None else type(event.message).__name__
+            _log.debug("heard %s from %s", what, f"ranks {event.ranks}" if event.ranks else event.node.name)
+        self._announce(event)
         return event
 
     def catch_up(self) -> None:
@@ -122,12 +157,13 @@ class Nodes:
     def until(
         self, done: Callable[[], object], seconds: float | None, what: str, stoppable: bool = True
     ) -> Iterator[Event]:
-        """The events that arrive until `done()`."""
+        """The events that arrive until `done()`. `what` names the wait in `Overdue`."""
         deadline = None if seconds is None else time.monotonic() + seconds
         while not done():
             if stoppable:
                 self.button.check()
             if deadline is not None and time.monotonic() > deadline:
+                _log.debug("overdue: %s", what)
                 raise Overdue(f"{what} took more than {seconds:g} s.")
             if event := self.next(0.05):
                 yield event

@@ -1,178 +1,72 @@
 """The ranks and their process group: starting them, and making them whole again after anything went wrong.
 
-It knows nothing of variables. Whoever does is told of each rank that is lost.
+Runs in the kernel. After `ensure`, every rank is alive and in one group; if it raises, no rank is left half-started.
 """
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import os
-import random
 import re
-import sys
 import uuid
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection
+from typing import TypeVar
 
 import cloudpickle
 
+from nbddp._compat.pytorch.backends import registration_of
 from nbddp._errors import NbddpError
-from nbddp._kernel.pool.clusters import missing_on_node
-from nbddp._kernel.pool.launchers import LocalLauncher
-from nbddp._kernel.pool.layout import Layout, check_fits, plugin_for
+from nbddp._kernel.pool.fork_servers import ForkServers, StartError
+from nbddp._kernel.pool.layout import Layout, check_fits
 from nbddp._kernel.pool.nodes import Event, Node, Nodes, Overdue
+from nbddp._kernel.pool.roster import Roster
 from nbddp._kernel.pool.wording import how_it_ended, name_ranks
 from nbddp._kernel.settings import Settings
-from nbddp._process_state import environment
 from nbddp._protocol import messages as m
+
+_log = logging.getLogger(__name__)
+
+Answer = TypeVar("Answer", bound=m.Message)
 
 #: NCCL between some pairs of GPUs hangs in its first collective unless peer-to-peer is off.
 _FIRST_NCCL_TRY = 45
 _REJOIN = 20
 #: What NCCL says where peer-to-peer fails outright.
 _OF_PEER_TO_PEER = re.compile(r"(?i)peer access|peer-to-peer|\bP2P\b|cudaIpc|a test all-reduce")
-#: For ranks that are ended on purpose, to flush their files and run `atexit`.
-_TO_LEAVE = 5
 _GPU_IS_FULL = "A GPU has no room for a rank. nvidia-smi lists what holds its memory; --devices chooses others."
-
-
-class StartError(NbddpError):
-    pass
 
 
 class _NeverJoined(StartError):
     pass
 
 
-class Pool:
+class Pool(Roster, ForkServers):
+    """The two bases have nothing in common but `nodes`, and neither calls the other."""
+
     def __init__(self, nodes: Nodes, settings: Settings) -> None:
-        self.nodes, self.settings = nodes, settings
-        self.layout: Layout | None = None
-        self.alive: set[int] = set()
-        self.pids: dict[int, int] = {}
-        self.on_rank_lost: list[Callable[[int], None]] = []
-        #: Every rank is in one working group.
-        self.joined = False
-        #: A cell is running, and will report any death itself.
-        self.busy = False
+        Roster.__init__(self, nodes)
+        ForkServers.__init__(self, nodes, settings)
+        #: The subgroups that each rank last said it was in.
         self._subgroups: dict[int, list[m.Group]] = {}
-        self._killed: set[int] = set()
-        self._last_exit: m.Exited | None = None
         self._run_id = uuid.uuid4().hex
-        #: Equal on all ranks, so that they walk a set of strings in the same order.
-        self._own_variables = {"PYTHONHASHSEED": str(random.SystemRandom().randrange(1, 2**32))}
         #: The sets of GPUs that have worked only with peer-to-peer off.
         self._without_p2p: set[frozenset[str]] = set()
-        self._started_with: tuple[dict[str, str], bool] | None = None
-        self._preloaded: set[str] = set()
-        nodes.listeners.append(self._keep_track)
-
-    @property
-    def ranks(self) -> range:
-        return range(self.layout.size if self.layout else 0)
-
-    def node_of(self, rank: int) -> Node:
-        assert self.layout is not None
-        return self.nodes.all[self.layout.node_of(rank)]
-
-    def by_node(self, ranks: Iterable[int]) -> dict[Node, list[int]]:
-        found: dict[Node, list[int]] = {}
-        for rank in sorted(self.alive.intersection(ranks)):
-            found.setdefault(self.node_of(rank), []).append(rank)
-        return found
-
-    def tell(self, ranks: Iterable[int], message: m.Message, segments: Sequence[int] = ()) -> None:
-        body = m.encode(message)
-        for node, there in self.by_node(ranks).items():
-            node.link.send(m.ToRanks(there, body, list(segments)))
-
-    def signal(self, ranks: Iterable[int], how: str) -> None:
-        for node, there in self.by_node(ranks).items():
-            self._killed.update(there if how == "kill" else ())
-            node.link.send(m.Signal(there, how))  # type: ignore[arg-type]
-
-    def notice_deaths(self) -> None:
-        """A rank that has just been killed takes a moment to end, and must not fail the cell that begins meanwhile."""
-        if dying := {r for r in self.alive if self.node_of(r).local and _is_dying(self.pids.get(r))}:
-            with contextlib.suppress(Overdue):
-                self.nodes.wait(lambda: dying.isdisjoint(self.alive), 4, "Waiting for a rank to end")
-
-    def _wanted(self) -> tuple[dict[str, str], bool]:
-        fork = self.settings.start_method == "fork" or (
-            self.settings.start_method == "auto" and sys.platform == "linux"
-        )
-        variables = environment.read_at_start()
-        if not isinstance(self.nodes.launcher, LocalLauncher):  # the rest describe the kernel's machine alone
-            variables = {n: v for n, v in variables.items() if environment.goes_to_other_machines(n, self.settings.env)}
-        return variables, fork
-
-    @property
-    def outdated(self) -> list[str]:
-        """The variables that torch reads only once, and that the notebook has changed since."""
-        if self._started_with is None or self._started_with == (now := self._wanted()):
-            return []
-        return sorted({name for name, _ in now[0].items() ^ self._started_with[0].items()}) or ["start_method"]
-
-    def accept_environment(self) -> None:
-        """The ranks changed the variables themselves, so they are as the user wants them there."""
-        self._started_with = self._started_with and (self._wanted()[0], self._started_with[1])
-
-    def warm_up(self) -> None:
-        """Have a fork server on its way for today's environment. It does not wait."""
-        before = list(self.nodes.all)
-        if not self.nodes.healthy:
-            self.nodes.connect()
-        if self._started_with != self._wanted():
-            self._configure(self.nodes.all)
-        elif new := [node for node in self.nodes.all if node not in before]:
-            self._configure(new)
-
-    def configuration(self, local: bool) -> m.Configure:
-        variables = dict(os.environ) if local else environment.for_other_machines(self.settings.env)
-        return m.Configure(self._own_variables | variables, self._wanted()[1], extend=not local)
-
-    def _configure(self, nodes: Iterable[Node]) -> None:
-        self._started_with, self._preloaded = self._wanted(), set()
-        for node in nodes:
-            node.inventory = None
-            node.link.send(self.configuration(node.local))
-
-    def preload(self) -> None:
-        if self.settings.preload and (
-            modules := [n for n in environment.worth_preloading() if n not in self._preloaded]
-        ):
-            self._preloaded.update(modules)
-            for node in self.nodes.all:
-                node.link.send(m.Preload(modules, dict(os.environ) if node.local else {}))
-
-    def inventories(self) -> dict[str, m.Inventory]:
-        self.warm_up()
-        nodes = self.nodes
-        done = lambda: not nodes.healthy or all(node.inventory for node in nodes.all)  # noqa: E731
-        nodes.wait(done, self.settings.start_timeout, "Importing torch for the ranks")
-        for node in nodes.all:
-            if not node.alive or node.trouble:
-                raise StartError(f"The pool could not start on {node.name}: {node.trouble or 'its supervisor ended.'}")
-        return {node.name: node.inventory for node in nodes.all if node.inventory}
+        nodes.listeners.append(self._note_subgroups)
+        settings.observe(lambda _: nodes.follow_debug_log(), "log_file")
 
     def ensure(self, layout: Layout) -> None:
-        """Afterwards every rank is alive and joined. If this raises, no rank is left half-started."""
         if layout != self.layout:
             self.stop_ranks()
         if self.joined and len(self.alive) == layout.size:
             return
+        _log.debug("wanted: %s; alive: %s; joined: %s", layout, sorted(self.alive), self.joined)
         if not self.nodes.healthy:  # a node that is still away is no reason to end the others' ranks
             nodes = self.inventories()
             if len(nodes) > 1:  # another machine may have taken its place
                 check_fits(layout, nodes)
         try:
-            if self.alive:
-                try:
-                    self._start(layout, _REJOIN if layout.backend == "gloo" else self.settings.start_timeout)
-                    return
-                except (Overdue, StartError):
-                    self.nodes.say("the ranks could not form a group again, so all of them were replaced.")
-                    self.kill_ranks()
-            self._start_afresh(layout)
+            if not self.alive or not self._mend(layout):
+                self._start_afresh(layout)
         except KeyboardInterrupt:
             self.kill_ranks()
             raise
@@ -181,17 +75,33 @@ class Pool:
             self.stop_ranks()
             raise
 
-    def _start_afresh(self, layout: Layout) -> None:
-        gpus = _gpus_of(layout)
-        may_retry = layout.backend == "nccl" and layout.size > 1
-        may_retry = may_retry and "NCCL_P2P_DISABLE" not in os.environ and gpus not in self._without_p2p
+    def stop_ranks(self) -> None:
+        self.end_ranks()
+        self.layout, self._subgroups = None, {}
+
+    def _mend(self, layout: Layout) -> bool:
+        """Start only the ranks that are missing. If the group then does not form, kill them all and return False."""
         try:
-            self._start(layout, min(self.settings.start_timeout, _FIRST_NCCL_TRY if may_retry else float("inf")))
+            self._start(layout, _REJOIN if layout.backend == "gloo" else self.settings.start_timeout)
         except (Overdue, StartError) as error:
-            if not may_retry or not (isinstance(error, _NeverJoined) or _OF_PEER_TO_PEER.search(str(error))):
-                full = "out of memory" in str(error)
-                cure = _GPU_IS_FULL if full else "`%ddp doctor` may say why."
-                raise StartError(f"{error}\n{cure}" if full else f"{error} {cure}") from None
+            _log.debug("the group could not be mended: %s", error)
+            self.nodes.say("the ranks could not form a group again, so all of them were replaced.")
+            self.kill_ranks()
+            return False
+        return True
+
+    def _start_afresh(self, layout: Layout) -> None:
+        gpus, patience = _gpus_of(layout), self.settings.start_timeout
+        p2p_is_settled = "NCCL_P2P_DISABLE" in os.environ or gpus in self._without_p2p
+        may_retry = layout.backend == "nccl" and layout.size > 1 and not p2p_is_settled
+        try:
+            self._start(layout, min(patience, _FIRST_NCCL_TRY) if may_retry else patience)
+        except (Overdue, StartError) as error:
+            _log.debug("the ranks did not start: %s", error)
+            looks_like_p2p = isinstance(error, _NeverJoined) or _OF_PEER_TO_PEER.search(str(error))
+            if not (may_retry and looks_like_p2p):
+                cure = f"\n{_GPU_IS_FULL}" if "out of memory" in str(error) else " `%ddp doctor` may say why."
+                raise StartError(f"{error}{cure}") from None
             self.nodes.say(f"{error} Trying once more with NCCL_P2P_DISABLE=1, which some pairs of GPUs need.")
             self.kill_ranks()
             self._without_p2p.add(gpus)
@@ -207,7 +117,7 @@ class Pool:
         if missing := set(self.ranks) - self.alive:
             self.preload()
             self.alive |= missing
-            self._last_exit = None
+            self.first_exit = None
             for node, ranks in self.by_node(missing).items():
                 node.link.send(m.Spawn([self._spec(rank, node, layout) for rank in ranks]))
             self._gather(m.Ready, missing, self.settings.start_timeout, "Starting the ranks")
@@ -217,12 +127,11 @@ class Pool:
             raise _NeverJoined(str(error)) from None
 
     def _spec(self, rank: int, node: Node, layout: Layout) -> m.RankSpec:
-        count = len(layout.devices)
-        hosts = [other.inventory.hostname for other in self.nodes.all if other.inventory]
-        threads = (
-            max(node.inventory.cores // (count * hosts.count(node.inventory.hostname)), 1) if node.inventory else 1
-        )
-        place = (rank, rank % count, layout.size, count, node.index, layout.nodes)
+        per_node, threads = len(layout.devices), 1
+        if node.inventory:  # several nodes may be one machine, and share its cores
+            hosts = [other.inventory.hostname for other in self.nodes.all if other.inventory]
+            threads = max(node.inventory.cores // (per_node * hosts.count(node.inventory.hostname)), 1)
+        place = (rank, rank % per_node, layout.size, per_node, node.index, layout.nodes)
         env = {"NCCL_P2P_DISABLE": "1"} if _gpus_of(layout) in self._without_p2p else {}
         if node.interface and layout.nodes > 1:  # with "=", NCCL does not take the name for a prefix
             env |= {"GLOO_SOCKET_IFNAME": node.interface, "NCCL_SOCKET_IFNAME": f"={node.interface}"}
@@ -235,21 +144,24 @@ class Pool:
     def join(self, size: int, patience: float = _REJOIN) -> None:
         """Form a new group of the first `size` ranks, through a new store."""
         assert self.layout is not None
+        backend, is_everyone = self.layout.backend, size == self.layout.size
         self.joined = False
         self.tell([0], m.Listen())
-        listening = self._gather(m.Listening, [0], patience, "Opening the ranks' meeting point")[0]
-        assert isinstance(listening, m.Listening)
+        port = self._gather(m.Listening, [0], patience, "Opening the ranks' meeting point")[0].port
         reported = [group for groups in self._subgroups.values() for group in groups]
-        groups = sorted({g for g in reported if reported.count(g) == len(g.members) and size == self.layout.size})
-        plugin = plugin_for(self.layout.backend)
-        order = m.Join(self._address_of(self.nodes.all[0]), listening.port, self.layout.backend, size, groups)
-        order.plugin = cloudpickle.dumps(plugin) if plugin else b""
+        known_to_all_members = {group for group in reported if reported.count(group) == len(group.members)}
+        groups = sorted(known_to_all_members) if is_everyone else []
+        order = m.Join(self._address_of(self.nodes.all[0]), port, backend, size, groups)
+        if registration := registration_of(backend):
+            order.plugin = cloudpickle.dumps(registration)
         self.tell(range(size), order)
-        self._gather(m.Joined, range(size), patience, f"Forming the {self.layout.backend} group")
-        self.joined = size == self.layout.size
+        self._gather(m.Joined, range(size), patience, f"Forming the {backend} group")
+        self.joined = is_everyone
+        _log.debug("%d ranks have joined over %s, with %d subgroups", size, backend, len(groups))
 
-    def _gather(self, kind: type[m.Message], ranks: Collection[int], seconds: float, what: str) -> dict[int, m.Message]:
-        answers: dict[int, m.Message] = {}
+    def _gather(self, kind: type[Answer], ranks: Collection[int], seconds: float, what: str) -> dict[int, Answer]:
+        """An answer from each of these ranks. The death of any rank is a failure."""
+        answers: dict[int, Answer] = {}
         done = lambda: len(answers) == len(ranks) or len(self.alive) < len(self.ranks)  # noqa: E731
         for event in self.nodes.until(done, seconds, what):
             if isinstance(event.message, m.Joined) and (failure := event.message.failure):
@@ -257,89 +169,17 @@ class Pool:
                 raise StartError(f"{what} failed on {name_ranks(event.ranks)}: {failure.type_name}: {text}")
             if isinstance(event.message, kind):
                 answers.update(dict.fromkeys(event.ranks, event.message))
-        if len(answers) < len(ranks):
-            exited = self._last_exit
-            lost = ", ".join(node.name for node in self.nodes.all if not node.alive) or "a node"
-            how = f"rank {exited.rank} {how_it_ended(exited)}.\n{exited.last_output}" if exited else f"{lost} was lost."
-            raise StartError(f"{what} failed: {how}".strip())
-        return answers
+        if len(answers) == len(ranks):
+            return answers
+        if exited := self.first_exit:
+            raise StartError(f"{what} failed: rank {exited.rank} {how_it_ended(exited)}.\n{exited.last_output}".strip())
+        lost = ", ".join(node.name for node in self.nodes.all if not node.alive) or "a node"
+        raise StartError(f"{what} failed: {lost} was lost.")
 
-    def end_ranks(self, ranks: Iterable[int] | None = None) -> None:
-        """On purpose, and so as Python would end. A press of the stop button cuts that short."""
-        chosen = self.alive.intersection(self.ranks if ranks is None else ranks)
-        self._killed |= chosen
-        self.tell(chosen, m.Leave())
-        done = lambda: chosen.isdisjoint(self.alive) or self.nodes.button.presses  # noqa: E731
-        try:
-            self.nodes.wait(done, _TO_LEAVE, "Ending the ranks", stoppable=False)
-        except Overdue:
-            late = name_ranks(chosen & self.alive)
-            self.nodes.say(f"{late} had not finished its threads and `atexit` after {_TO_LEAVE} s, and was killed.")
-        self.kill_ranks(chosen)
-
-    def kill_ranks(self, ranks: Iterable[int] | None = None) -> None:
-        chosen = self.alive.intersection(self.alive if ranks is None else ranks)
-        self.signal(chosen, "kill")
-        try:
-            self.nodes.wait(lambda: chosen.isdisjoint(self.alive), 4, "Ending the ranks", stoppable=False)
-        except Overdue:  # stuck in a driver, or not yet forked: leave them to their supervisor's end
-            self.give_up_on(chosen)
-
-    def give_up_on(self, ranks: Iterable[int]) -> None:
-        """For ranks that even a kill does not end. Only their own nodes are let go."""
-        self.nodes.drop(self.by_node(ranks))
-
-    def stop_ranks(self) -> None:
-        self.end_ranks()
-        self.layout, self._subgroups = None, {}
-
-    def _keep_track(self, event: Event) -> None:
-        match event.message:
-            case m.Ready(pid):
-                self.pids[event.ranks[0]] = pid
-            case m.Report() as report:
-                self.joined &= not report.broken
-                self._subgroups.update(dict.fromkeys(event.ranks, report.groups) if report.groups is not None else {})
-            case m.Failed(failure=failure) if not event.node.local:
-                if explanation := missing_on_node.explain(failure, event.node.name):
-                    self.nodes.say(explanation)
-            case m.Exited() as exited:
-                if exited.rank not in self._killed:
-                    self._last_exit = self._last_exit or exited
-                    if self.joined and not self.busy:
-                        self.nodes.say(f"rank {exited.rank} {how_it_ended(exited)} between cells, and is replaced.")
-                self._lose([exited.rank])
-            case None if self.layout:
-                ranks = [rank for rank in self.alive if self.layout.node_of(rank) == event.node.index]
-                if event.node in self.nodes.all and not event.node.local:
-                    self.nodes.say(
-                        f"node {event.node.name} was lost{f' with {name_ranks(ranks)}' if ranks else ''}: its "
-                        "supervisor ended or was cut off. `%ddp restart` carries on when it is back."
-                    )
-                elif event.node in self.nodes.all and not self.busy:
-                    self.nodes.say(f"the supervisor on {event.node.name} was lost with its ranks; they are replaced.")
-                self._lose(ranks)
-
-    def _lose(self, ranks: list[int]) -> None:
-        self.joined = False
-        self.alive.difference_update(ranks)
-        self._killed.difference_update(ranks)
-        for rank in ranks:
-            for tell in self.on_rank_lost:
-                tell(rank)
+    def _note_subgroups(self, event: Event) -> None:
+        if isinstance(event.message, m.Report) and event.message.groups is not None:
+            self._subgroups.update(dict.fromkeys(event.ranks, event.message.groups))
 
 
 def _gpus_of(layout: Layout) -> frozenset[str]:
     return frozenset([*layout.devices, os.environ.get("CUDA_VISIBLE_DEVICES", "")])
-
-
-def _is_dying(pid: int | None) -> bool:
-    if pid is None or sys.platform != "linux":
-        return False
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            fields = file.read(2000).rpartition(b")")[2].split()
-    except OSError:
-        return os.path.exists("/proc/self/stat")
-    exiting, killed = int(fields[6]) & 0x4, int(fields[28]) & 0x100  # PF_EXITING, and a pending SIGKILL
-    return fields[0] == b"Z" or bool(exiting or killed)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
+import logging
 import sys
 import threading
 
 from nbddp._kernel.stop_button import StopButton
+
+_log = logging.getLogger(__name__)
 
 
 class EarlyImport:
@@ -29,5 +31,7 @@ class EarlyImport:
 
 
 def _import() -> None:
-    with contextlib.suppress(Exception):  # the fork server will say what is wrong
+    try:
         importlib.import_module("torch")
+    except Exception:  # the fork server will say what is wrong
+        _log.debug("torch could not be imported in the kernel", exc_info=True)

@@ -1,6 +1,7 @@
 """Every message between the kernel, a node's supervisor, its fork server and its ranks.
 
-Messages about a cell carry its number, so that a late one cannot land in the next cell.
+Messages about a cell carry its number, so that a late one cannot land in the next cell. None is a pickle. Each
+stands under a heading that says who sends it to whom, and its docstring says when.
 """
 
 from __future__ import annotations

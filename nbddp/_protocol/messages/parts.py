@@ -9,7 +9,7 @@ import msgspec
 
 
 class Message(msgspec.Struct, tag=True, omit_defaults=True):
-    pass
+    """Every direct subclass can be sent, and is known by its name."""
 
 
 class Frame(msgspec.Struct, frozen=True, array_like=True):
@@ -76,6 +76,8 @@ State = Literal["starting", "receiving", "running", "waiting", "breakpoint", "in
 
 
 class Status(Message):
+    """From a rank, a few times a second while a cell runs. Its supervisor gathers them into `Statuses`."""
+
     cell: int
     rank: int
     state: State
@@ -102,12 +104,16 @@ class Status(Message):
 
 
 class Group(msgspec.Struct, frozen=True, order=True):
+    """A subgroup that a cell made, with what it takes to make it again."""
+
     name: str
     members: tuple[int, ...]
     backend: str
 
 
 class RankSpec(msgspec.Struct):
+    """Who a rank is. It is fixed for the life of the process."""
+
     rank: int
     local_rank: int
     world_size: int

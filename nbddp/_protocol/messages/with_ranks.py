@@ -11,10 +11,12 @@ from nbddp._protocol.records import Key, Place
 
 
 class Listen(Message):
-    """Rank 0 opens a new store for the ranks to meet at, and answers `Listening`."""
+    """Before each `Join`: rank 0 opens a new store for the ranks to meet at, and answers `Listening`."""
 
 
 class Join(Message):
+    """After a start, or when the group has been broken: form a new one. The answer is `Joined`."""
+
     address: str
     port: int
     backend: str
@@ -26,6 +28,8 @@ class Join(Message):
 
 
 class Run(Message):
+    """Take these changes and run a cell. Exactly one `Report` answers it, unless the rank dies."""
+
     cell: int
     mode: Literal["cell", "call", "debug"]
     source: str = ""
@@ -49,11 +53,13 @@ class Run(Message):
 
 
 class Forget(Message):
+    """When the kernel no longer keeps these records."""
+
     keys: list[Key]
 
 
 class Rename(Message):
-    """Call these objects what rank 0 calls its own."""
+    """After a `Report`: call these objects what rank 0 calls its own."""
 
     keys: dict[int, int]
 
@@ -74,26 +80,26 @@ class Supply(Message):
 
 
 class Hold(Message):
-    """Pause before the next collective. The answer, `Held`, says how far the rank is."""
+    """The first step in ending a cell: pause before the next collective. `Held` answers how far the rank is."""
 
     cell: int
 
 
 class Release(Message):
-    """Let a paused rank go on to its next collective, or stop it there; interrupt one anywhere; or end it by force."""
+    """After `Hold`: go on to the next collective, or stop there; be interrupted anywhere; or be ended by force."""
 
     cell: int
     action: Literal["go", "stop", "interrupt", "force"]
 
 
 class Abort(Message):
-    """Break the groups, to free whatever is blocked in a collective."""
+    """When a cell will not end otherwise: break the groups, to free whatever is blocked in a collective."""
 
     cell: int
 
 
 class Leave(Message):
-    """End as Python would at its exit."""
+    """When the rank is ended on purpose: end as Python would at its exit."""
 
 
 class Passable(Message):
@@ -105,31 +111,41 @@ class Passable(Message):
 
 
 class Answer(Message):
+    """The answer to `Ask` or to `AtBreakpoint`."""
+
     text: str | None
     error: str = ""
 
 
 class Shown(Message):
-    """The supervisor has put a display in its place among the rank's lines."""
+    """From the supervisor, for each `Display`: it has been put in its place among the rank's lines."""
 
 
 # Rank to kernel
 
 
 class Ready(Message):
+    """Once, when the rank has claimed its device and can take orders."""
+
     pid: int
     gpu_id: str = ""
 
 
 class Listening(Message):
+    """The answer to `Listen`."""
+
     port: int
 
 
 class Joined(Message):
+    """The answer to `Join`. It also comes in place of `Ready`, if the rank could not claim its device."""
+
     failure: Failure | None = None
 
 
 class Failed(Message):
+    """As soon as the cell's code has raised, and so before the `Report`."""
+
     cell: int
     failure: Failure
     #: Stopped by nbddp, or left through the debugger, rather than by an error of its own. "fatal" is an error that
@@ -161,22 +177,30 @@ class Report(Message):
 
 
 class Fetched(Message):
+    """The answer to `Fetch`. The segments' files come with it, and stay with the supervisor."""
+
     places: dict[bytes, Place] = {}
     error: str = ""
 
 
 class Need(Message):
+    """In the middle of a cell, for variables that the cell did not seem to read. The rank waits for `Supply`."""
+
     cell: int
     names: list[str]
 
 
 class Held(Message):
+    """The answer to `Hold`."""
+
     cell: int
     paused: bool
     counts: dict[str, int]
 
 
 class Display(Message):
+    """When the cell shows something, or a warning is given."""
+
     cell: int
     kind: Literal["display", "update", "clear", "result", "warning"]
     data: dict[str, Any] = {}
@@ -185,6 +209,8 @@ class Display(Message):
 
 
 class Evidence(Message):
+    """When a guard wants a value compared among the ranks. The kernel gives the notice once all have sent theirs."""
+
     cell: int
     key: str
     value: str
@@ -193,6 +219,8 @@ class Evidence(Message):
 
 
 class AtBreakpoint(Message):
+    """At a breakpoint. The rank waits for an `Answer` that says whether it gets the prompt."""
+
     cell: int
     place: str
     #: `torch.distributed.breakpoint(rank)` asked for this very rank.
@@ -200,6 +228,8 @@ class AtBreakpoint(Message):
 
 
 class Ask(Message):
+    """At `input()` or the debugger's prompt; the rank waits for the `Answer`. The kind "text" asks nothing."""
+
     cell: int
     prompt: str
     kind: Literal["input", "password", "debugger", "text"]

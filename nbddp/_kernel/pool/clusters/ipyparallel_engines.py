@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import importlib
 import json
+import logging
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from nbddp._compat.ipyparallel_client import is_closed
 from nbddp._errors import NbddpError
 from nbddp._kernel.pool.clusters.hosts import Host, wait_until
+
+_log = logging.getLogger(__name__)
 
 _COME_BACK = 20
 #: How long a lost node's own machine is waited for when another engine is free to stand in.
@@ -22,6 +26,7 @@ class Engines:
         self._name, self._look_up, self._nodes = name, look_up, nodes
         self._client: Any = None
         self._targets: list[int] | None = None
+        #: The engine of each node.
         self._used: dict[int, int] = {}
         if not self._follow_variable():
             kind = type(look_up()).__name__
@@ -41,11 +46,12 @@ class Engines:
         if client is not self._client:
             self._client, self._used = client, {}
         targets = value.targets if is_view else None
-        self._targets = None if targets in (None, "all") else [targets] if isinstance(targets, int) else list(targets)
+        targets = [targets] if isinstance(targets, int) else targets
+        self._targets = None if targets in (None, "all") else list(targets)
         return True
 
     def _engines(self) -> list[int]:
-        if getattr(self._client, "_closed", False):
+        if is_closed(self._client):
             raise NbddpError(f"`{self._name}` has been closed. Connect it to a cluster again, or use `%ddp stop`.")
         return [engine for engine in self._client.ids if self._targets is None or engine in self._targets]
 
@@ -74,6 +80,7 @@ class Engines:
                     f"{self._nodes or 1} nodes needs one. Wait for them: {self._name}.wait_for_engines(n)"
                 )
             found, self._nodes = dict(enumerate(engines[: self._nodes])), self._nodes or len(engines)
+        _log.debug("engines by node: %s", found)
         self._used.update(found)
         return {index: self._host(engine) for index, engine in found.items()}
 
@@ -85,10 +92,13 @@ class Engines:
         began = time.monotonic()
 
         def all_found() -> bool:
-            asked.update({e: self._host(e).call("survey") for e in self._engines() if e not in {*asked, *taken}})
+            for engine in self._engines():
+                if engine not in asked and engine not in taken:
+                    asked[engine] = self._host(engine).call("survey")
             free = {e: json.loads(f.result())["hostname"] for e, f in asked.items() if f.done() and not f.exception()}
             patient = time.monotonic() - began < _PREFER_OWN and not all(future.done() for future in asked.values())
             found.clear()
+            # Best first: the node's own engine, then another on its machine, then any.
             fits: list[Callable[[int, int], bool]] = [
                 lambda index, engine: engine == self._used.get(index),
                 lambda index, engine: free[engine] == lost[index].name.split("/")[0] and not patient,

@@ -5,7 +5,7 @@ The actors only start supervisors, as subprocesses: Ray's workers must not be fo
 
 from __future__ import annotations
 
-import contextlib
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,6 +18,8 @@ from nbddp._errors import NbddpError
 from nbddp._kernel.pool.clusters.hosts import Host, wait_until
 from nbddp._kernel.pool.layout import gpus_named
 from nbddp._options import PoolOptions
+
+_log = logging.getLogger(__name__)
 
 _SAY_AFTER = 2
 _ACTOR_START = 120
@@ -47,6 +49,7 @@ class Actors:
         if (job := _job()) != self._job:  # after `ray.shutdown()`, all that was reserved is gone
             self._job, self._group, self._actors = job, None, {}
         if self._group is None:
+            _log.debug("asking Ray for %s", self._request())
             self._group = ray.util.placement_group([self._bundle] * self._nodes, strategy="STRICT_SPREAD")
             placed = self._group.ready().future()
             if not wait_until(placed.done, _SAY_AFTER):
@@ -111,9 +114,11 @@ class Actors:
 
     def release(self) -> None:
         group, self._group, self._actors = self._group, None, {}
-        with contextlib.suppress(Exception):  # the cluster may be gone already
+        try:
             if group is not None and _job() == self._job:
                 ray.util.remove_placement_group(group)
+        except Exception:  # the cluster may be gone already
+            _log.debug("the placement group could not be released", exc_info=True)
 
 
 def _job() -> tuple[str, str]:
