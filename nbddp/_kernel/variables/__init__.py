@@ -93,10 +93,9 @@ class Variables:
 
     def notice_rebinding(self) -> None:
         """A name that the notebook has assigned or deleted is no longer the ranks' own, and their copy is freed."""
-        side = self._side
+        side, entries = self._side, self._side.table.entries
         side.pool.nodes.catch_up()
-        known = {name: entry.obj for name in self._ledger.names if (entry := side.table.entries.get(name))}
-        side.forget([n for n in self._ledger.names if n not in known or self.namespace.get(n) is not known[n]])
+        side.forget([n for n in self._ledger.names if n not in entries or self.namespace.get(n) is not entries[n].obj])
 
     def unbind(self, *names: str) -> None:
         for name in names:
