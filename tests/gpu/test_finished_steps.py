@@ -175,6 +175,16 @@ def test_where_the_gpu_cannot_be_read_the_results_are_held_back(nb):
     assert nb.run("%ddp pull model").notices == "" and nb.value(KEPT) == 3
 
 
+def test_without_nccls_record_the_results_are_held_back(nb):
+    nb.run(loop("pass", steps=2))
+    recorder = "__import__('sys').modules['nbddp._compat.pytorch.distributed.flight_recorder']"
+    nb.run(f"%%ddp\n{recorder}.NCCL_RECORD.holds = False")
+    cell = f"%%ddp\nfor i in range(9):\n    if i == 3 and rank == 1: {KILL}\n    update(net, opt, rows)"
+    failed = nb.fail(cell, timeout=60)
+    assert "garbage" in failed.notices and "model" in failed.notices
+    assert_goes_on_from(nb, 2)
+
+
 def test_a_file_from_a_rank_that_could_not_be_mended_is_named(nb):
     failed = nb.fail(loop(f"if i == 3 and rank == 1: {RAISE}").replace("made = 0", f"made = 0; {UNREADABLE}"))
     assert "any file that was written from them" in failed.notices

@@ -28,18 +28,6 @@ CONVERSIONS = Feature(
     "a module's old GPU memory is freed later, and a failure in a cell's first step may lose a model that it moved",
     needs=["torch.nn:Module._apply"],
 )
-SHARDS = Feature(
-    "Finding a DTensor's memory",
-    "torch",
-    "a sharded model's steps cannot be kept through an abort",
-    needs=["torch.distributed.tensor:DTensor._local_tensor"],
-)
-
-
-def local_shard(dtensor: Any) -> Any:
-    """The very tensor that it holds, where `to_local` may make a new one."""
-    SHARDS.require()
-    return dtensor._local_tensor
 
 
 def is_held_by_torch(obj: object) -> bool:

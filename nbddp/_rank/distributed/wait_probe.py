@@ -78,6 +78,8 @@ class Probe:
 
     def gpu_is_working(self) -> bool:
         """Whether the GPU has work of its own to do, rather than nothing, or a collective to wait in."""
+        if not flight_recorder.NCCL_RECORD.holds:
+            return False  # the two cannot be told apart, and a stop must not wait for a collective
         if not _needs_gpu(sys._current_frames()[self._main], _SYNCHRONIZING):
             return False
         return not any(operation.pending and operation.reached for operation in flight_recorder.gpu_operations())

@@ -31,7 +31,7 @@ from typing import Any
 import torch
 import xxhash
 
-from nbddp._compat.pytorch import cuda, use_counts, wrappers
+from nbddp._compat.pytorch import cuda, fsdp, wrappers
 from nbddp._compat.pytorch.distributed import flight_recorder
 from nbddp._objects.buffers import blobs, devices
 from nbddp._objects.kinds import dtensors, tensors
@@ -283,7 +283,7 @@ def _exposed(candidates: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _storages(found: Iterable[Any]) -> set[Any]:
-    local = (use_counts.local_shard(t) if dtensors.is_shard(t) else t for t in found)
+    local = (fsdp.local_part(t) if dtensors.is_shard(t) else t for t in found)
     return {t.untyped_storage() for t in local if tensors.is_ordinary(t) and tensors.is_readable(t)}
 
 
