@@ -1,6 +1,8 @@
 import pytest
 from kernel import Notebook
 
+pytest_plugins = ["plugins.skips", "plugins.tiers"]
+
 IMPORTS = """
 import os, time, numpy as np, torch, torch.distributed as dist
 from torch import nn
@@ -21,6 +23,15 @@ os.chdir({folder!r})
 torch.manual_seed(0); numpy.random.seed(0); random.seed(0)
 del random, sys, warnings, numpy, _settings
 get_ipython().displayhook.flush()
+for _name in ("_", "__", "___"):  # or IPython takes the flushed ones for the user's own, and sets them no more
+    get_ipython().user_ns_hidden[_name] = globals().get(_name)
+"""
+# The flush collects garbage, which is quick if it need not visit what libraries made when they were imported. This runs
+# on a wiped kernel with new ranks, so that no test's objects are frozen with them.
+FREEZE = """
+import gc as _gc, sys as _sys
+if len(_sys.modules) > globals().get("_frozen_modules", 0) + 100:
+    _gc.collect(); _gc.freeze(); _frozen_modules = len(_sys.modules)
 """
 
 
@@ -60,7 +71,7 @@ def wiped(kernels, tmp_path, request):
         try:
             notebook.run(WIPE.format(folder=str(tmp_path)))
             notebook.run(f"%ddp restart {pool}")
-            notebook.run(IMPORTS)
+            notebook.run(IMPORTS + FREEZE)
         except BaseException:
             kernels.pop(kind).close()
             raise

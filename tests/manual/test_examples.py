@@ -23,6 +23,10 @@ def output_of(*command, **options):
     return done.stdout
 
 
+def notices_in(output):
+    return re.findall(r"^nbddp:.*", output, re.MULTILINE)
+
+
 def accuracy_in(output):
     return float(re.search(r"accuracy: ([\d.]+)", output)[1])
 
@@ -43,11 +47,11 @@ def test_the_readmes_launch_example_can_be_pasted_at_the_prompt(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("0[1-6]*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("0[2-6]*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs_without_a_notice(notebook, tmp_path):
-    """The fine-tune through faults is run with the tests for GPUs."""
+    """The quickstart is run from an install, and the fine-tune through faults with the tests for GPUs."""
     (copy := tmp_path / notebook.name).write_bytes(notebook.read_bytes())
-    notices = re.findall(r"^nbddp:.*", output_of(sys.executable, ROOT / "notebooks/run.py", copy), re.MULTILINE)
+    notices = notices_in(output_of(sys.executable, ROOT / "notebooks/run.py", copy))
     assert ["cannot take input" in notice for notice in notices] == [True] * ("debugging" in notebook.name)
 
 
@@ -65,4 +69,5 @@ def test_an_install_runs_the_quickstart_outside_the_checkout(source, tmp_path):
     assert str(tmp_path) in output_of(python, "-c", "import nbddp; print(nbddp.__file__)", cwd=tmp_path)
     for name in ("run.py", "01-quickstart.ipynb"):
         (tmp_path / name).write_bytes((ROOT / "notebooks" / name).read_bytes())
-    assert accuracy_in(output_of(python, "run.py", "01-quickstart.ipynb", cwd=tmp_path)) > 0.95
+    output = output_of(python, "run.py", "01-quickstart.ipynb", cwd=tmp_path)
+    assert accuracy_in(output) > 0.95 and notices_in(output) == []

@@ -1,11 +1,6 @@
 """The helpers and guards in real `%%ddp` cells: across cells, failures, restarts and the stop button."""
 
-import json
-import pathlib
-
 import pytest
-
-NOTEBOOKS = pathlib.Path(__file__).parents[2] / "notebooks"
 
 SETUP = """
     import copy, random, time, numpy as np, torch, nbddp
@@ -96,14 +91,6 @@ def test_bad_input_fails_the_cell_alike_on_every_rank(nb):
         cell = nb.attempt(f"%%ddp -n 2\nnbddp.{call}")
         assert cell.ename == "RankError" and said in cell.text
         assert nb.value("__import__('sys').last_value.ranks") == [0, 1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["02-exact-validation", "03-gan-gradient-penalty"])
-def test_the_notebooks_give_no_notice(nb, name):
-    for cell in json.loads((NOTEBOOKS / f"{name}.ipynb").read_text())["cells"]:
-        if cell["cell_type"] == "code":
-            quietly(nb, "".join(cell["source"]))
 
 
 FRAMEWORKS = {
