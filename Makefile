@@ -1,9 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/python -m pytest -q
+# Most tests wait for kernels, ranks and deadlines, so there are more workers than the two cores that CI has.
+WORKERS ?= 3
+PYTEST := $(BIN)/python -m pytest -q --ignore tests/gpu
 CUDA_PYTHON := $(CURDIR)/.venv-cuda/bin/python
+HAS_GPU := $(CUDA_PYTHON) -c "import torch; exit(not torch.cuda.is_available())"
+SIMULATED := PYTHON=$(CUDA_PYTHON) tests/gpusim/run
 
-.PHONY: demo lab test test-all test-floors test-gpu lint bench
+.PHONY: demo lab test test-all test-slow test-floors test-gpu prepare-gpu lint bench
 
 demo: .venv/.has-demo
 	$(BIN)/python notebooks/run.py notebooks/01-quickstart.ipynb
@@ -12,26 +16,33 @@ lab: .venv/.has-demo
 	$(BIN)/jupyter lab notebooks
 
 test: .venv/.has-test
-	$(PYTEST) -n 2 -m "not slow"
+	$(PYTEST) -n $(WORKERS) --dist worksteal -m "not slow"
 
-test-all: .venv/.has-test-all test-floors
-	$(PYTEST) -n 2 --dist loadfile -m slow
+test-all: .venv/.has-test-all test test-floors test-slow
 
-# The kernel tests again, on Colab's IPython, ipykernel and ipywidgets, which shadow the ones in .venv.
+test-slow: .venv/.has-test-all
+	$(PYTEST) -n 2 --dist loadgroup --no-loadscope-reorder -m slow --durations 15
+
+# The tests that depend on Jupyter, again on Colab's IPython, ipykernel and ipywidgets, which shadow the ones in .venv.
 test-floors: .venv/.has-test .venv/floors
-	PYTHONPATH=$(CURDIR)/.venv/floors $(PYTEST) -n 2 -m "not slow" tests/kernels tests/views
+	PYTHONPATH=$(CURDIR)/.venv/floors $(PYTEST) -n 2 --dist worksteal -m "not slow and jupyter"
 
 # On real GPUs where there are any, and otherwise on two simulated ones. Both need torch's CUDA build.
 test-gpu: export USE_HUB_KERNELS := NO
 test-gpu: .venv-cuda/.ready
-	if $(CUDA_PYTHON) -c "import torch; exit(not torch.cuda.is_available())"; then \
+	if $(HAS_GPU); then \
 	  $(CUDA_PYTHON) -m pytest -q tests/gpu; \
 	else \
-	  PYTHON=$(CUDA_PYTHON) tests/gpusim/run $(CUDA_PYTHON) -m pytest -q -n 2 tests/gpusim/selftest.py && \
-	  PYTHON=$(CUDA_PYTHON) tests/gpusim/run $(CUDA_PYTHON) -m pytest -q -n 2 tests/gpu; \
+	  $(SIMULATED) $(CUDA_PYTHON) -m pytest -q -n 2 tests/gpusim/selftest.py && \
+	  $(SIMULATED) $(CUDA_PYTHON) -m pytest -q -n 2 --dist worksteal tests/gpu --durations 15; \
 	fi
 
-lint: .venv/.has-lint .venv/.has-test-all
+# What test-gpu would otherwise do first: the install, and compiling the simulator.
+prepare-gpu: .venv-cuda/.ready
+	$(HAS_GPU) || $(SIMULATED) true
+
+# mypy reads the frameworks' own types.
+lint: .venv/.has-test-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -43,15 +54,17 @@ bench: .venv/.has-test-all
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Each of these extras includes the one before it, so one install settles them too.
+.venv/.has-test: INCLUDED := demo
+.venv/.has-test-all: INCLUDED := demo test
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[$*]"
 	$(BIN)/python -m compileall -q nbddp
-	touch $@
+	touch $@ $(INCLUDED:%=.venv/.has-%)
 
 .venv-cuda/.ready: pyproject.toml constraints-cuda.txt
 	$(PYTHON) -m venv .venv-cuda
 	$(CUDA_PYTHON) -m pip install -q -c constraints-cuda.txt -e ".[test-gpu]"
-	$(CUDA_PYTHON) -m compileall -q nbddp
 	touch $@
 
 .venv/floors: constraints-floors.txt | $(BIN)/python

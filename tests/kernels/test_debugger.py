@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.jupyter
 MODEL = """
     unread = 12 * 12
     class Net(nn.Module):

@@ -23,6 +23,7 @@ def assert_training_goes_on(nb):
     assert after[0] == after[1] and after[0][2] == first[2] + 3
 
 
+@pytest.mark.jupyter
 def test_the_traceback_has_the_users_lines_and_one_root_cause(nb):
     nb.run("def forward(x):\n    return nn.Linear(2, 1)(x)")
     pids = nb.on_ranks("os.getpid()")
@@ -58,6 +59,7 @@ def test_replicas_agree_after_a_rank_fails_in_the_middle_of_training(nb, fault, 
     assert_training_goes_on(nb)
 
 
+@pytest.mark.jupyter
 def test_stop_ends_training_at_a_step_that_all_ranks_agree_on(nb):
     nb.run(TRAIN)
     cell = nb.fail(
@@ -102,6 +104,7 @@ def test_a_stop_in_a_blocked_collective_leaves_no_mode_switched_on(nb, blocked):
     assert [nb.value(modes), *nb.on_ranks(modes)] == [(True, False)] * 3
 
 
+@pytest.mark.jupyter
 def test_stop_works_during_start_up(open_notebook, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, sys, time\n"
@@ -116,6 +119,7 @@ def test_stop_works_during_start_up(open_notebook, tmp_path):
     assert nb.value("t.tolist()") == [1, 1]
 
 
+@pytest.mark.jupyter
 def test_a_cells_own_handler_sees_the_stop(nb):
     code = "%%ddp\ntry:\n    dist.barrier(); print('under way'); time.sleep(600)\nexcept KeyboardInterrupt:\n    saved = True"
     nb.fail(code, interrupt_on="[rank 1] under way")
@@ -123,6 +127,7 @@ def test_a_cells_own_handler_sees_the_stop(nb):
 
 
 @pytest.mark.parametrize("where", ["kernel", "receiving", "returning"])
+@pytest.mark.jupyter
 def test_stop_works_in_a_transfer(nb, where):
     nb.run(f"""
         def stall(here):
@@ -140,6 +145,7 @@ def test_stop_works_in_a_transfer(nb, where):
     assert nb.on_ranks("items") == [expected] * 2 and nb.value("items") == expected
 
 
+@pytest.mark.jupyter
 def test_timeout(nb):
     cell = nb.fail("%%ddp --timeout 0.5\nkept = 1\ntime.sleep(600)")
     assert "TimeoutError" in cell.said and "time.sleep(600)" in cell.said and nb.value("kept") == 1
@@ -206,6 +212,7 @@ def test_strict_names_a_mismatch_at_the_call(nb):
     assert "--strict" in nb.fail("%%ddp\ndist.all_reduce(torch.ones(2 + 90 * rank))").said
 
 
+@pytest.mark.jupyter
 def test_well_known_errors_get_their_cure(nb):
     nb.run(
         "class Net(nn.Module):\n    def __init__(self): super().__init__(); self.a, self.spare = nn.Linear(1, 1), nn.Linear(1, 1)\n    def forward(self, x): return self.a(x)"
@@ -226,6 +233,7 @@ def test_diverged_replicas_are_pointed_out_unless_that_is_switched_off(nb):
     assert nb.run(code.format(".module")).notices == ""
 
 
+@pytest.mark.jupyter
 def test_a_rank_killed_a_moment_before_a_cell_does_not_fail_it(nb):
     for _ in range(5):
         nb.run("%%ddp\npid = os.getpid()")

@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.jupyter
+
 
 def test_the_line_is_read_as_people_type_it(nb):
     nb.run("k = 2; shown = [0, 1]")

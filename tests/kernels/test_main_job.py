@@ -34,6 +34,7 @@ def test_ddp_training_matches_one_process(nb, start_method):
     assert ("nbddp._rank.startup" in started_as) == (start_method == "spawn")
 
 
+@pytest.mark.jupyter
 def test_a_cell_runs_without_torch_in_the_kernel_and_leaves_nothing_at_a_restart(open_notebook):
     nb = open_notebook(imports=False)
     assert "[rank 1] 3" in nb.run("%%ddp\nprint(rank + world_size)").said
@@ -43,6 +44,7 @@ def test_a_cell_runs_without_torch_in_the_kernel_and_leaves_nothing_at_a_restart
     assert psutil.wait_procs(before, timeout=5)[1] == []
 
 
+@pytest.mark.jupyter
 def test_nothing_outlives_a_kernel_killed_in_the_middle_of_a_cell(open_notebook):
     nb = open_notebook()
     nb.run("persistent = DataLoader(range(9), num_workers=1, persistent_workers=True); list(persistent);")
@@ -75,6 +77,7 @@ def test_the_cores_are_divided(nb):
     assert nb.on_ranks("torch.get_num_threads()") == [cores]
 
 
+@pytest.mark.jupyter
 def test_ranks_follow_the_directory_path_and_environment(nb):
     nb.run("%%ddp\npass")
     (nb.cwd / "lib").mkdir()
@@ -93,6 +96,7 @@ def test_a_variable_that_torch_reads_once_restarts_the_ranks(nb):
     assert nb.on_ranks("torch.get_num_threads(), mine") == [(2, 0), (2, 1)]
 
 
+@pytest.mark.jupyter
 def test_notebook_classes_work_as_in_a_script(nb):
     nb.run(
         "class Squares(torch.utils.data.Dataset):\n    def __len__(self): return 3\n    def __getitem__(self, n): return n * n"
@@ -109,6 +113,7 @@ def test_notebook_classes_work_as_in_a_script(nb):
     assert nb.value("type(loaded) is Net")
 
 
+@pytest.mark.jupyter
 def test_only_what_the_cell_reads_is_pickled(nb):
     nb.run("""
         class Loud:
@@ -119,6 +124,7 @@ def test_only_what_the_cell_reads_is_pickled(nb):
     assert cell.said == ""
 
 
+@pytest.mark.jupyter
 def test_tutorial_code_runs_again_and_again(nb):
     nb.run("from torch.distributed import init_process_group, destroy_process_group")
     for _ in range(2):
@@ -133,12 +139,14 @@ def test_tutorial_code_runs_again_and_again(nb):
     assert "world_size=4" in nb.fail("%%ddp\ninit_process_group('gloo', rank=rank, world_size=4)").text
 
 
+@pytest.mark.jupyter
 def test_input_is_asked_once_for_all_ranks(nb):
     cell = nb.run("%%ddp\nwords = [input('word? ') for _ in range(2)]", answers=["a", "b"])
     assert cell.text.count("word? ") == 2 and nb.on_ranks("words") == [["a", "b"]] * 2
     assert "cannot take input" in nb.fail("%%ddp\ninput()").text
 
 
+@pytest.mark.jupyter
 def test_launch_in_a_notebook(nb):
     nb.run("seen = []\ndef job(a, b): seen.append(a); return torch.tensor(a * b * nbddp.rank())")
     assert nb.value("[int(t) for t in nbddp.launch(job, 2, kwargs={'b': 3}, nprocs=3)], seen") == ([0, 6, 12], [2])
@@ -158,6 +166,7 @@ print(nbddp.launch(lambda: nbddp.world_size()))
     assert done.stdout == "failed: 1 [1] ZeroDivisionError True\n[2, 2]\n", done.stderr
 
 
+@pytest.mark.jupyter
 def test_compare_reports_and_keeps_nothing(nb):
     nb.run("""
         model, loader = nn.Linear(2, 1), DataLoader(torch.randn(10, 2), batch_size=4, shuffle=True)

@@ -2,6 +2,10 @@
 
 import re
 
+import pytest
+
+pytestmark = pytest.mark.jupyter
+
 
 def test_lines_arrive_whole_in_order_and_while_the_cell_runs(nb):
     cell = nb.run(

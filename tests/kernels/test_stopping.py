@@ -104,6 +104,7 @@ def test_the_ranks_do_not_pause_in_a_collective_of_an_optimizers_own(nb):
     assert nb.value("{w.item() for w in weights}") in ({0}, {1})
 
 
+@pytest.mark.jupyter
 def test_the_first_press_is_answered_and_the_second_ends_a_call_that_never_would(nb):
     nb.run("n = 0")
     press = nb.manager.interrupt_kernel
@@ -113,6 +114,7 @@ def test_the_first_press_is_answered_and_the_second_ends_a_call_that_never_would
     assert "had to be killed" in cell.said and nb.on_ranks("n") == [0, 0]
 
 
+@pytest.mark.jupyter
 def test_a_double_click_is_one_press(nb):
     nb.run("done = []")
     press = nb.manager.interrupt_kernel
@@ -120,6 +122,7 @@ def test_a_double_click_is_one_press(nb):
     assert "killed" not in cell.said and nb.value("len(done)") >= 3
 
 
+@pytest.mark.jupyter
 def test_sigint_to_every_descendant_is_an_ordinary_stop(nb):
     nb.run("%%ddp\ndone = []; loader = DataLoader(range(4), num_workers=1, persistent_workers=True); list(loader);")
     family = [*nb.processes(), psutil.Process(nb.pid)]
@@ -159,6 +162,7 @@ def test_a_default_socket_timeout_survives_an_abort(nb):
     assert nb.on_ranks("time.sleep(0.1) or dist.barrier() or os.getpid()") == pids
 
 
+@pytest.mark.jupyter
 def test_launches_from_two_threads_take_turns(nb):
     nb.run("""
         from concurrent.futures import ThreadPoolExecutor

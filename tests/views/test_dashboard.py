@@ -10,6 +10,7 @@ from views.boards import Page, board_of, end
 from nbddp._kernel.views.dashboard import schedule
 from nbddp._protocol.messages import Wait
 
+pytestmark = pytest.mark.jupyter
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+pytestmark = pytest.mark.jupyter
 WIDGET = "application/vnd.jupyter.widget-view+json"
 TRAINING = """
     %%ddp
