@@ -89,3 +89,10 @@ def test_changing_the_visible_gpus_changes_the_pool(fresh):
     second = two_gpus.on_ranks(uuid)[1]
     two_gpus.run(f"os.environ['CUDA_VISIBLE_DEVICES'] = 'GPU-{second}'")
     assert two_gpus.on_ranks(uuid) == [second]
+
+
+def test_batch_statistics_are_those_of_one_process(two_gpus):
+    two_gpus.run(MODEL.replace("nn.Tanh()", "nn.BatchNorm1d(8)"))
+    assert two_gpus.run(f"%%ddp\nnet = nbddp.prepare(model, sync_batchnorm=True)\n{STEP}").notices == ""
+    two_gpus.run("step(alone, x)")
+    assert two_gpus.value("gap()") < 1e-6

@@ -109,7 +109,7 @@ def move_inputs(wrapper: DistributedDataParallel, args: Any, kwargs: Any) -> tup
 def unfinished_reduction(wrapper: DistributedDataParallel) -> RuntimeError | None:
     """The reducer's complaint, if a backward pass has given it some gradients and it still waits for others."""
     try:
-        wrapper.reducer._check_reducer_finalized()
+        wrapper.__dict__["reducer"]._check_reducer_finalized()  # a prepared model's `reducer` is slow to look up
     except RuntimeError as error:
         return error
     return None

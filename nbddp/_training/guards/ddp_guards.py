@@ -55,7 +55,7 @@ def end_cell() -> None:
 def _saw_forward(wrapper: DistributedDataParallel, inputs: Any, output: Any) -> None:
     if not torch.is_grad_enabled():
         return
-    share = None if isinstance(wrapper, ddp_steps.SteerableDDP) else batch_shares.current()
+    share = None if "_nbddp" in vars(wrapper) else batch_shares.current()
     if share and not share.even:
         share.trained = True
         _host.current.notice(

@@ -133,9 +133,10 @@ class Gradients:
         self._settled = False
         if this.share:
             this.share.trained = True
+        running = backward_id()
         backward, first = self._first
-        if backward != backward_id() or first is None:
-            self._first = backward_id(), this
+        if backward != running or first is None:
+            self._first = running, this
             self._begin(this)
         elif not (first.at_output and this.at_output) and not batch_shares.weigh_alike(first.share, this.share):
             _host.current.notice(
