@@ -12,7 +12,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-_IMPORTERS = ("torch.distributed", "transformers.", "accelerate.")
+#: Prefixes of the modules in which `everywhere` looks for aliases. Frameworks add theirs.
+IMPORTERS = ["torch.distributed"]
 _before: dict[str, str | None] = {}
 
 
@@ -48,8 +49,9 @@ def everywhere(package: Any, function: str, replacement: Callable[..., Any]) -> 
     """The notebook's function travels by the name of its home, and libraries may have imported it already."""
     original = getattr(package, function)
     around(package, function, replacement)
+    importers = tuple(IMPORTERS)
     for name, module in list(sys.modules.items()):
-        for alias, value in list(getattr(module, "__dict__", {}).items()) if name.startswith(_IMPORTERS) else ():
+        for alias, value in list(getattr(module, "__dict__", {}).items()) if name.startswith(importers) else ():
             if value is original:
                 setattr(module, alias, getattr(package, function))
 

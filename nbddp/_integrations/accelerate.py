@@ -249,6 +249,7 @@ FRAMEWORK = Framework(
     },
     attachments=[_OnModules()],
     preloaded=["accelerate"],
+    importers=["accelerate"],
     install=_install,
     begin_cell=_begin_cell,
     start_script=_start_script,

@@ -32,6 +32,8 @@ class Framework:
     #: may import, which must start neither CUDA nor a thread, nor read their rank.
     variables: Sequence[str] = ()
     preloaded: Sequence[str] = ()
+    #: Its packages, if they import by name a function that is patched `everywhere`.
+    importers: Sequence[str] = ()
     #: What is the same for every rank, and so can be done in the fork server.
     load: Callable[[], None] = _nothing
     #: On a rank: once it has its device and its group; and around each cell.

@@ -53,5 +53,6 @@ FRAMEWORK = Framework(
             {"distributed_state": None, "_setup_devices": ..., "_n_gpu": ...}, Join(_join_arguments, Stage.SETTINGS)
         ),
     },
+    importers=["transformers"],
     preloaded=["transformers.modeling_utils", "transformers.trainer"],
 )
