@@ -212,7 +212,10 @@ class Session:
         if isinstance(error, RankError) and not run.plan.discard:
             self.last_error, self._at_failure = error, result.reached
             self.post_mortems = {rank for rank, _ in result.machine.faults} & self.pool.alive
-        raise error
+        try:
+            raise error
+        finally:
+            del error  # its traceback holds this frame, and a cycle would keep the run's inputs in memory
 
     def wait_for(self, plan: Plan, screen: Screen) -> Result:
         """A run in the foreground, which the stop button stops."""

@@ -129,6 +129,8 @@ class Ledger:
         return found
 
     def names_reaching(self, keys: Collection[Key], rank: int = EVERY) -> list[str]:
+        if not keys:  # spares a walk from every name
+            return []
         return sorted(name for name in self._names if not self.reach([name], rank, names=False).isdisjoint(keys))
 
     def parked_size(self, keys: Collection[Key]) -> int | None:

@@ -57,7 +57,7 @@ class Result:
     mismatch: Mismatch | None = None
     curves: dict[str, list[float]] = field(default_factory=dict)
     evidence: dict[str, dict[int, str]] = field(default_factory=dict)
-    #: All that the run read or changed.
+    #: For a post-mortem, if a rank failed: all that the run read or changed.
     reached: Set[Key] = frozenset()
     #: With `discard` and `Run.measure`: the first rank's parameters at the end, by name.
     weights: dict[str, Any] = field(default_factory=dict)
@@ -104,10 +104,10 @@ class Run:
         loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask)
         try:
             loop.run(lambda: take_presses() + self._take_stops())
+            self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence
         except BaseException:
             self._end(abandon=True)
             raise
-        self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence
         self._end(abandon=False)
 
     def stop(self) -> None:
@@ -191,7 +191,8 @@ class Run:
         for rank in set(plan.ranks) - reports.keys():
             self._ranks.surroundings.lose(rank)
         trip.receive(reports, garbage_on=result.mismatch.spoilt if result.mismatch else frozenset())
-        result.reached = trip.reached
+        if machine.faults:
+            result.reached = trip.reached()
         try:
             if plan.discard:
                 result.weights = trip.discard("@weights") or {}

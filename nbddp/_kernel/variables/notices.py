@@ -31,7 +31,7 @@ class Notices:
 
     def note_changes(self, changed: Set[Key]) -> None:
         ledger = self._ledger
-        if self._checked and not changed.isdisjoint(ledger.per_rank):
+        if self._checked and not ledger.per_rank.isdisjoint(changed):
             self._checked = {n for n in self._checked if ledger.reach([n], NOTEBOOK, names=False).isdisjoint(changed)}
 
     def note_bound(self, names: Set[str], from_rank: Set[str]) -> None:

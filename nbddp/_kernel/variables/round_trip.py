@@ -41,8 +41,6 @@ class RoundTrip:
         self._sent: list[Delivery] = []
         self._reports: Mapping[int, m.Report] = {}
         self._reported = inbound.Reported()
-        #: All that the run read or changed.
-        self.reached: set[Key] = set()
         #: The ranks have a sharded model that the ledger does not. Only new ranks can undo `fully_shard`.
         self.left_shards = False
 
@@ -76,9 +74,12 @@ class RoundTrip:
             self._note_delivered(rank)
         self._reports = reports
         self._reported = reported = inbound.read(self._side, reports, self._lead)
-        self.reached = self._inputs.scan.seen | reported.keys
         for rank in garbage_on & reports.keys():
             reported.spoilt[rank], reported.conditions[rank] = trust.on_gpu(reported.records[rank]), m.Condition.SPOILT
+
+    def reached(self) -> set[Key]:
+        """All that the run read or changed. Ask before `keep`, which may hold some of that back."""
+        return self._inputs.scan.seen | self._reported.keys
 
     def keep(self, failed: bool, gone: Collection[int], no_return: bool, check_replicas: bool) -> None:
         side, reported, reports = self._side, self._reported, self._reports
