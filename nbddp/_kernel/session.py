@@ -154,7 +154,7 @@ class Session:
         self._ranks.ensure(layout)
         for notice in before_cells.notices(self.variables, inputs, layout, plan.autoreload):
             self.say(notice)
-        self.variables.point_out_made_alone(inputs)
+        self.variables.notices.point_out_made_alone(inputs.needed)
         if order.mode != "debug":
             self.post_mortems.difference_update(plan.ranks)
         return plan

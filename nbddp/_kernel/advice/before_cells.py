@@ -13,7 +13,7 @@ from nbddp._rules import provided
 
 def notices(variables: Variables, inputs: Inputs, layout: Layout, autoreload: bool) -> Iterator[str]:
     yield from _own_rank_or_device(variables, inputs, layout)
-    for module in variables.modules.edited(inputs.modules):
+    for module in variables.modules.edited(inputs.scan.modules):
         if not autoreload:
             yield (
                 f"`{module}` has been edited since the notebook imported it, and a rank that imports it now runs "

@@ -74,7 +74,7 @@ class DDPMagics(Magics, Settings):
                     self._show_result(session.run(order, code.names, options).output)
                     alone = len(session.pool.ranks) == 1
                     from_rank = cell_source.depending_on_rank(code.tree) if alone else set()
-                    session.variables.note_bound(code.names.binds, from_rank)
+                    session.variables.notices.note_bound(code.names.binds, from_rank)
             except RankError as error:
                 if (options.pdb or self.pdb) and session.post_mortems:
                     print(take_report(error), file=sys.stderr, flush=True)

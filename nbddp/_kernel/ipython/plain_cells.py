@@ -81,7 +81,7 @@ class Watch(ast.NodeTransformer):
         for name in names:  # `from random import seed`, which the cell is about to call
             seed_hooks.unwrapped.get(id(variables.namespace.get(name)), lambda: None)()
         perhaps_assigned = used.writes - used.binds - updated  # as in `with no_grad(): out = ...`, then `out`
-        variables.point_out_differences(names - perhaps_assigned)
+        variables.notices.point_out_differences(names - perhaps_assigned)
 
 
 def _sees_all_variables(tree: ast.Module, used: analysis.Names, roots: set[str]) -> bool:

@@ -37,7 +37,7 @@ class Variables:
         self._ledger = side.ledger
         self._outbound = Outbound(side)
         self._quarantine = Quarantine(side)
-        self.modules = self._outbound.modules
+        self.modules, self.notices = self._outbound.modules, side.notices
         #: What the calls that `instrument` adds to a plain cell must reach.
         self.observer = assignments.Observer(side.table, side.ledger, side.forget, side.say)
 
@@ -53,13 +53,6 @@ class Variables:
 
     def round_trip(self, inputs: Inputs, ranks: list[int], frozen: Set[Key]) -> RoundTrip:
         return RoundTrip(self._side, self._outbound, self._quarantine, inputs, ranks, frozen)
-
-    def note_bound(self, names: Set[str], from_rank: Set[str]) -> None:
-        """A cell has bound these, and in a pool of one, worked out some from its rank or the number of ranks."""
-        self._side.notices.note_bound(names, from_rank)
-
-    def point_out_made_alone(self, inputs: Inputs) -> None:
-        self._side.notices.point_out_made_alone(inputs.needed)
 
     def on_transfer(self, show: Callable[[Transfer | None], None]) -> None:
         self._side.store.progress = show
@@ -78,9 +71,6 @@ class Variables:
     def reach(self, roots: Set[str], everything: bool) -> tuple[set[str], set[Key]]:
         """The names that plain code which reads `roots` can get at, and the keys to pull before it runs."""
         return plain_code.reach(self._side, roots, everything)
-
-    def point_out_differences(self, names: Set[str]) -> None:
-        self._side.notices.point_out_differences(names)
 
     def instrument(self, cell: ast.Module, observer: str) -> ast.Module:
         """Have a plain cell report its assignments. `observer` is an expression that gives `self.observer`."""
@@ -122,7 +112,7 @@ class Variables:
         if name not in self._ledger.names:
             return [self.namespace.get(name)] * max(self._ledger.size, 1)
         self.publish(self.find(Names(mentions={name})))  # it may have been changed in place
-        self._side.notices.user_knows_of(name)
+        self.notices.user_knows_of(name)
         return self.results(name)
 
     def results(self, name: str) -> list[Any]:
@@ -159,9 +149,8 @@ class Variables:
     def unshard(self) -> None:
         """New ranks cannot take up a rank's shards, so they will be sent the notebook's whole tensors."""
         keys = set(filter(self._ledger.is_sharded, self._ledger.notebook))
-        if keys:
-            self._side.pull(self._ledger.names_reaching(keys))
-            self._side.send_again(keys)
+        self._side.pull(self._ledger.names_reaching(keys))
+        self._side.send_again(keys)
 
     def drop_copies(self) -> None:
         """With no ranks, a copy of what the notebook has anyway is only a waste of memory."""
@@ -189,7 +178,7 @@ class Variables:
         return sorted(filter(self._ledger.differs, names))
 
     def left_on_ranks(self) -> list[str]:
-        return self._ledger.names_reaching(self._side.behind) if self._side.behind else []
+        return self._ledger.names_reaching(self._side.behind)
 
     def ranks_that_bind(self, name: str) -> list[int]:
         return [rank for rank in self._ledger.ranks if not ABSENT.same(self._ledger.record(name, rank) or ABSENT)]
@@ -201,6 +190,5 @@ class Variables:
 
     def only_on_ranks_gpus(self) -> list[str]:
         """The models that are on the ranks' GPUs and on the notebook's CPU."""
-        apart = self._side.placement.only_on_ranks_gpus()
-        names = self._ledger.names_reaching(apart) if apart else []
+        names = self._ledger.names_reaching(self._side.placement.only_on_ranks_gpus())
         return [name for name in names if hasattr(type(self.namespace.get(name)), "forward")]

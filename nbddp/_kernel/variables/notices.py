@@ -35,6 +35,7 @@ class Notices:
             self._checked = {n for n in self._checked if ledger.reach([n], NOTEBOOK, names=False).isdisjoint(changed)}
 
     def note_bound(self, names: Set[str], from_rank: Set[str]) -> None:
+        """A cell has bound these, and in a pool of one, worked out some from its rank or the number of ranks."""
         self._made_alone = (self._made_alone - names) | from_rank
 
     def point_out_differences(self, names: Set[str]) -> None:

@@ -38,10 +38,6 @@ class Inputs:
         """What the notebook's functions and classes that it reaches do."""
         return self.scan.code
 
-    @property
-    def modules(self) -> set[str]:
-        return self.scan.modules
-
 
 @dataclass
 class Delivery:
