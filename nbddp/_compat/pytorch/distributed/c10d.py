@@ -252,7 +252,7 @@ def uses_gloo(group: Any) -> bool:
         return True
     try:
         return BACKEND_OF_GROUP.holds and isinstance(group._get_backend(torch.device("cpu")), dist.ProcessGroupGloo)
-    except RuntimeError:  # it has no backend for the CPU
+    except (RuntimeError, AttributeError):  # it has no backend for the CPU, or torch was built without gloo
         return False
 
 
