@@ -11,7 +11,7 @@ import contextlib
 import functools
 import logging
 import pkgutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -23,8 +23,6 @@ _log = logging.getLogger(__name__)
 
 #: Every row whose module has been imported.
 TABLE: list[Feature] = []
-
-
 _T = TypeVar("_T")
 
 
@@ -90,16 +88,10 @@ class Feature:
         """
         if not self._installed:
             self._installed = True
-            self._patch({**self.patches, **(patches or {})})
+            self.patched({**self.patches, **(patches or {})})
 
-    @contextlib.contextmanager
-    def patched(self, patches: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-        """Make patches for the length of a block, all or none. The row lists their targets among its needs."""
-        with self._patch(patches):
-            yield
-
-    def _patch(self, patches: Mapping[str, Callable[..., Any]]) -> contextlib.ExitStack:
-        """Returns what undoes them. If one cannot be made, those before it are undone at once."""
+    def patched(self, patches: Mapping[str, Callable[..., Any]]) -> contextlib.ExitStack:
+        """Make these patches, all or none, until the result is closed. The row lists their targets among its needs."""
         with contextlib.ExitStack() as undo:
             if self.holds:
                 for target, replacement in patches.items():

@@ -1,6 +1,6 @@
 """How a library's functions are wrapped. Runs in every process; a `Feature` row says what is wrapped, and why.
 
-A wrapper keeps the name and home of what it wraps, so it is pickled as the original is. What is missing is left alone.
+A wrapper keeps the name and home of what it wraps, so it is pickled as the original is.
 """
 
 from __future__ import annotations
@@ -22,9 +22,7 @@ def around(owner: Any, name: str, replacement: Callable[..., Any]) -> Callable[[
 
     A method's `self` is the first of the arguments. A class method's class is not: the original comes bound to it.
     """
-    original = getattr(owner, name, None)
-    if original is None:
-        return lambda: None
+    original = getattr(owner, name)
     as_stored = inspect.getattr_static(owner, name, original)
 
     @functools.wraps(original)

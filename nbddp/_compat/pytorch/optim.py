@@ -53,7 +53,7 @@ def is_updating(frame: FrameType | None) -> bool:
     return False
 
 
-def before_backward(hook: Callable[[torch.Tensor], None]) -> contextlib.AbstractContextManager[None]:
+def before_backward(hook: Callable[[torch.Tensor], None]) -> contextlib.ExitStack:
     def backward(original: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         hook(loss)
         return original(loss, *args, **kwargs)

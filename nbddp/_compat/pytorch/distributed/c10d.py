@@ -207,7 +207,7 @@ COLLECTIVE_HOOK = Feature(
 )
 
 
-def before_collectives(hook: Callable[[str, Any, tuple[Any, ...]], None]) -> contextlib.AbstractContextManager[None]:
+def before_collectives(hook: Callable[[str, Any, tuple[Any, ...]], None]) -> contextlib.ExitStack:
     """Call `hook(operation, group, arguments)` on the main thread. A DDP forward counts, with no group."""
 
     def call(operation: str, original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
