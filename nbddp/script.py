@@ -4,8 +4,12 @@ This interface is stable: users keep their scripts, so later releases may add to
 
 A script is a sequence of cells. Each `*_cell` call ends the cell before it and begins its own, and every rank must
 make the same calls. `uses` and `sets` are names of variables, separated by spaces: `uses` are those from before the
-latest `%%ddp` cell that the cell reads or changes, and `sets` are those that it writes whatever they held: `x` is
-assigned, `x.` is overwritten in place, and `x.*` is overwritten with all that it holds.
+latest `%%ddp` cell that the cell reads or changes. `sets` are the cell's writes, which must reach the other ranks even
+if they leave rank 0's value as it was:
+
+- `x`, `x.total` and `x['total']` are assigned, and `x[:]` is assigned by some other index;
+- `x.reset()` and `reset()` are called;
+- `x.` is overwritten in place, and `x.*` is overwritten with all that it holds.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ from nbddp._errors import NbddpError
 if TYPE_CHECKING:
     from nbddp._export.runtime.cells import Cells
 
-__all__ = ["ddp_cell", "finish", "node_cell", "rank_0_cell", "shared_cell", "shell", "start"]
+__all__ = ["ddp_cell", "finish", "node_cell", "rank_0_cell", "shared_cell", "shell", "start", "wrote"]
 
 _cells: Cells | None = None
 
@@ -52,7 +56,7 @@ def ddp_cell(
     """Begin a `%%ddp` cell, and return whether this rank runs it. `uses` and `sets` matter only with `on`.
 
     per_rank: the variables that `nbddp.per_rank` will be asked for afterwards.
-    restart: the pool was restarted, so every rank begins with rank 0's values.
+    restart: every rank begins with rank 0's values.
     last: no `%%ddp` cell follows, so what later cells change need not reach the other ranks.
     """
     return _started().ddp(on, uses.split(), sets.split(), per_rank.split(), restart, last)
@@ -63,17 +67,22 @@ def shared_cell(*, uses: str = "", sets: str = "", in_turn: bool = False) -> Non
 
     in_turn: one rank at a time, for a cell that writes files.
     """
-    _started().shared(uses.split(), sets.split(), in_turn)
+    _started().plain("shared", uses.split(), sets.split(), in_turn)
 
 
-def node_cell(*, uses: str = "") -> bool:
+def node_cell(*, uses: str = "", sets: str = "") -> bool:
     """Begin a plain cell that each node's first rank runs, rank 0 first. Return whether this rank runs it."""
-    return _started().partial(uses.split(), per_node=True)
+    return _started().plain("node", uses.split(), sets.split())
 
 
-def rank_0_cell(*, uses: str = "") -> bool:
+def rank_0_cell(*, uses: str = "", sets: str = "") -> bool:
     """Begin a plain cell that only rank 0 runs, for however long. Return whether this rank runs it."""
-    return _started().partial(uses.split(), per_node=False)
+    return _started().plain("rank_0", uses.split(), sets.split())
+
+
+def wrote(sets: str) -> None:
+    """In a plain cell: as the cell's own `sets`, for a statement that has just run and might not have."""
+    _started().wrote(sets.split())
 
 
 def shell(command: str, *, capture: bool = False) -> list[str] | None:

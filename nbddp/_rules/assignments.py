@@ -93,16 +93,16 @@ class Instrumenter(ast.NodeTransformer):
         self.generic_visit(node)
         match node:
             case ast.Expr(ast.Call(callee)):  # ours comes first, so that it stays the cell's last expression
-                return [*self._statements(node, self._before_call(callee)), node]
+                return [*self._statements(node, self.before_call(callee)), node]
             case ast.For(target):
-                node.body[:0] = self._statements(node, self._after_assignment([target]))
+                node.body[:0] = self._statements(node, self.after_assignment([target]))
             case ast.Assign(targets):
-                return [node, *self._statements(node, self._after_assignment(targets))]
+                return [node, *self._statements(node, self.after_assignment(targets))]
             case ast.AugAssign(target) | ast.AnnAssign(target, value=ast.expr()):
-                return [node, *self._statements(node, self._after_assignment([target]))]
+                return [node, *self._statements(node, self.after_assignment([target]))]
         return node
 
-    def _before_call(self, callee: ast.expr) -> Iterator[str]:
+    def before_call(self, callee: ast.expr) -> Iterator[str]:
         match callee:
             case ast.Attribute(owner, method) if method in _OVERWRITING and self._is_shared_path(owner):
                 yield f"overwriting({ast.unparse(owner)})"
@@ -111,11 +111,11 @@ class Instrumenter(ast.NodeTransformer):
             case ast.Name(function) if self.is_function(function):
                 yield f"calling({function}, '')"
 
-    def _after_assignment(self, targets: Iterable[ast.expr]) -> Iterator[str]:
+    def after_assignment(self, targets: Iterable[ast.expr]) -> Iterator[str]:
         for target in targets:
             match target:
                 case ast.Tuple(members) | ast.List(members):
-                    yield from self._after_assignment(members)
+                    yield from self.after_assignment(members)
                 case ast.Name(name) if self.is_shared(name):
                     yield f"bound({name!r}, {name})"
                 case ast.Attribute(owner, attribute) if self._is_shared_path(owner):

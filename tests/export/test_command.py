@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import types
@@ -173,5 +174,5 @@ def test_the_command_writes_to_standard_output_without_importing_torch(tmp_path)
     command = [sys.executable, "-X", "importtime", "-m", "nbddp", "export", notebook, "-o", "-"]
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
     done = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, env=ascii_only)
-    assert "print(rank, 'é')" in done.stdout and "torch" not in done.stderr
+    assert "print(rank, 'é')" in done.stdout and not re.search(r"\btorch\b", done.stderr)
     assert list(tmp_path.iterdir()) == [notebook]

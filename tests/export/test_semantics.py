@@ -219,5 +219,5 @@ def test_history_has_the_means_over_ranks(run):
     assert run.said["history"] == {0: {"loss": [0.5, 1.5, 3.0]}}
 
 
-def test_a_restart_leaves_every_rank_with_rank_0s_values(run):
-    assert run.agreed("restarted") == 10.0
+def test_a_restart_leaves_each_rank_its_values(run):
+    assert run.said["restarted"] == {0: 10.0, 1: 11.0}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -13,11 +13,14 @@ import torch
 import torch.distributed as dist
 
 from nbddp import _host
+from nbddp._compat.pytorch.distributed import default_group
 from nbddp._errors import NbddpError
 from nbddp._export.runtime import launch_environment
 from nbddp._integrations import registry as frameworks
 from nbddp._integrations import sagemaker
 from nbddp._training import world
+
+_log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,55 +34,76 @@ class Group:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.local_rank, self.device = world.local_rank(), world.device()
         self._own = dist.new_group(backend="gloo", timeout=_PATIENCE)
-        self._originals = dist.init_process_group, dist.destroy_process_group
-        self._lend()
+        self._patches = ExitStack()
+        self._patches.enter_context(default_group.kept())
 
     def broadcast(self, value: T, source: int) -> T:
         box = [value if self.rank == source else None]
         dist.broadcast_object_list(box, source, self._own)
         return value if self.rank == source else box[0]  # type: ignore[return-value]
 
+    def broadcast_blobs(self, blobs: Iterable[tuple[bytes, Iterable[Any]]], source: int) -> dict[bytes, Any]:
+        """Each is a digest and its chunks. They go in one buffer: pickling would hold three copies on either side."""
+        data, spans = bytearray(), {}
+        for digest, chunks in blobs:
+            start = len(data)
+            for chunk in chunks:
+                data += chunk
+            spans[digest] = slice(start, len(data))
+        size, spans = self.broadcast((len(data), spans), source)
+        whole = memoryview(data if self.rank == source else bytearray(size))
+        if size:
+            dist.broadcast(torch.frombuffer(whole, dtype=torch.uint8), source, self._own)
+        return {digest: whole[span] for digest, span in spans.items()}
+
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, self._own)
         return values
+
+    def common(self, names: set[str]) -> set[str]:
+        return set.intersection(*self.gather(names))
+
+    def gather_on(self, value: T, destination: int) -> list[T]:
+        """Every rank's value on `destination`, and none elsewhere."""
+        values: list[Any] | None = [None] * self.size if self.rank == destination else None
+        dist.gather_object(value, values, destination, self._own)
+        return values or []
+
+    def scatter(self, values: list[T], source: int) -> T:
+        box: list[Any] = [None]
+        dist.scatter_object_list(box, values if self.rank == source else None, source, self._own)
+        return box[0]  # type: ignore[no-any-return]
 
     def sum(self, values: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(values, group=self._own)
         return values
 
     def barrier(self) -> None:
-        self.sum(torch.zeros(1, device="cpu"))
+        self.sum(torch.zeros(1, dtype=torch.int32, device="cpu"))  # a cell may have changed the default dtype
+
+    @contextmanager
+    def in_order(self, one_by_one: bool) -> Iterator[None]:
+        """Rank 0 runs the block first, in case the nodes share their files; then each other node's first rank."""
+        if one_by_one:
+            place, places = self.rank, self.size
+        else:
+            place, places = (self.rank != 0) + (self.local_rank != 0), 3
+        for _ in range(place):
+            self.barrier()
+        yield
+        for _ in range(places - place):
+            self.barrier()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """A world of one, for the helpers and for any library that asks `torch.distributed`."""
-        default, dist.group.WORLD = dist.group.WORLD, None
-        try:
-            with world.alone(), launch_environment.hidden():
-                yield
-        finally:
-            dist.group.WORLD = default
+        with default_group.hidden(), world.alone(), launch_environment.hidden():
+            yield
 
     def close(self) -> None:
-        dist.init_process_group, dist.destroy_process_group = self._originals
+        self._patches.close()
         dist.destroy_process_group()
-
-    def _lend(self) -> None:
-        """Code pasted from a script makes and destroys the default group, which the later cells still need."""
-        init, destroy = self._originals
-
-        @functools.wraps(init)
-        def init_process_group(*args: Any, **kwargs: Any) -> None:
-            if not dist.is_initialized():
-                raise NbddpError("A plain cell is a world of one. Call init_process_group in a %%ddp cell, or never.")
-
-        @functools.wraps(destroy)
-        def destroy_process_group(group: Any = None) -> None:
-            if group is not None and group is not dist.group.WORLD:
-                destroy(group)
-
-        dist.init_process_group, dist.destroy_process_group = init_process_group, destroy_process_group
 
 
 def join(wanted: str | None) -> Group:
@@ -91,7 +115,9 @@ def join(wanted: str | None) -> Group:
     else:
         world.ensure_group(backend)
     frameworks.start_script(world.device().type)
-    return Group()
+    group = Group()
+    _log.debug("joined %d ranks over %s, on %s", group.size, dist.get_backend(), group.device)
+    return group
 
 
 def _choose(wanted: str | None) -> str | None:

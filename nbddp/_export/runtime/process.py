@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Collection, Iterator
+import types
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 
 from nbddp._export.runtime.group import Group
+from nbddp._objects.scan import import_submodules
 from nbddp._process_state import setting_table
 from nbddp._rules.seeds import STREAMS
 from nbddp._training import metrics
@@ -23,6 +25,14 @@ def shared_settings(group: Group, source: int, receivers: Collection[int]) -> It
     changes = group.broadcast(setting_table.difference(setting_table.snapshot(), before), source)
     if group.rank in receivers:
         setting_table.apply({name: value for name, value in changes.items() if name not in STREAMS})
+
+
+def share_submodules(group: Group, source: int, receivers: Collection[int], bound: Iterable[object]) -> None:
+    """`import a.b` binds only `a`. The receivers import what `source` has of the packages among its `bound` values."""
+    packages = tuple(f"{value.__name__}." for value in bound if type(value) is types.ModuleType)
+    submodules = group.broadcast([name for name in sys.modules if name.startswith(packages)], source)
+    if group.rank in receivers:
+        import_submodules(submodules)
 
 
 @contextlib.contextmanager

@@ -1,25 +1,24 @@
-"""Shows variables to an exported script's plain cells as a notebook would have them, and puts the ranks' forms back.
+"""Shows variables to plain cells as a notebook would have them, in each of an exported script's processes.
 
 Wrappers give way to the modules that they wrap, and sharded or GPU tensors to whole twins on the CPU. The originals
-are set aside rather than moved, because moving a parameter silently detaches it from DDP's reducer.
+are set aside rather than moved, because moving a parameter silently detaches it from DDP's reducer. `close` puts the
+ranks' forms back, with what the plain cells have changed.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbddp._errors import NbddpError
-from nbddp._export.runtime import shapes
-from nbddp._export.runtime.shapes import Slot
+from nbddp._export.runtime import holders
+from nbddp._export.runtime.holders import unwrapped
 from nbddp._objects.kinds import dtensors
-
-#: In a longer container only the two ends are looked at, unless something there needs replacing.
-_MOST_SEARCHED = 5_000
 
 
 class View:
@@ -31,81 +30,72 @@ class View:
         self._namespace, self._is_away = namespace, is_away
         #: The tensors that plain cells themselves put on a GPU.
         self._resident = WeakIdKeyDictionary()
-        self._shown: dict[int, tuple[Any, Any]] = {}  # by the original's id: the original, and what stands for it
-        self._unwrapped: list[tuple[Any, Any, Any, Any]] = []  # a holder, its key, the wrapper and the module
-        self._sharded: list[tuple[torch.nn.Module, type, list[tuple[dict[int, Any], dict[int, Any]]]]] = []
+        self._names: set[str] = set()
+        self._shown = holders.Replacement(self._plain)
+        #: Closing it puts wrappers and FSDP's classes and hooks back.
+        self._undo = contextlib.ExitStack()
 
     @property
     def has_residents(self) -> bool:
         return len(self._resident) > 0
 
-    def open(self, names: Iterable[str]) -> None:
+    def open(self, names: Collection[str]) -> None:
         """Every rank must pass the same names, since putting a sharded tensor together is a collective."""
-        wrappers = [name for name, value in self._namespace.items() if shapes.wrapped(value) is not None]
-        for name in sorted(names):
-            self._show(Slot(self._namespace, name))
-        for name in wrappers:  # even in a cell that was edited to use one that `uses` does not name
-            if (module := shapes.wrapped(wrapper := self._namespace[name])) is not None:
-                while shapes.wrapped(module) is not None:
-                    module = shapes.wrapped(module)
-                self._unwrapped.append((Slot(self._namespace, name), name, wrapper, module))
-                self._namespace[name] = module
+        namespace = self._namespace
+        for name, value in list(namespace.items()):  # even in a cell that was edited to use one that `uses` lacks
+            if (module := unwrapped(value)) is not value:
+                self._undo.callback(self._wrap_again, namespace, name, value, module)
+                namespace[name] = module
+        self._names.update(names)
+        self._shown.through(namespace, names)
 
-    def close(self, names: Iterable[str]) -> None:
-        """`names` are all that plain cells have used or bound since `open`."""
-        twins = {id(twin): (twin, own) for own, twin in self._shown.values() if twin is not own and not callable(own)}
-        seen: dict[int, Any] = {}
+    def close(self, bound: Iterable[str]) -> None:
+        """`bound` has the names that plain cells have bound since `open`, and that may hold twins too."""
+        shown = self._shown.met.values()
+        originals = {id(twin): own for own, twin in shown if twin is not own and unwrapped(own) is own}
 
-        def restore(obj: Any) -> Any:
-            if id(obj) not in seen:
-                seen[id(obj)] = obj
-                own = twins[id(obj)][1] if id(obj) in twins else obj
-                if isinstance(obj, torch.Tensor) and self._is_away(obj):
-                    self._resident[own] = True
-                if own is not obj:
-                    return own
-                seen[id(obj)] = _rewrite(obj, restore)
-            return twins[id(obj)][1] if id(obj) in twins else seen[id(obj)]
+        def original(obj: Any) -> Any:
+            own = originals.get(id(obj), obj)
+            if _is_tensor(obj) and self._is_away(obj):
+                self._resident[own] = True
+            return own
 
-        if twins or torch.cuda.is_initialized():
-            for holder in [*(Slot(self._namespace, name) for name in names), *(own for own, _ in self._shown.values())]:
-                if not isinstance(holder, torch.Tensor):
-                    restore(holder)
-        for twin, own in twins.values():
-            if isinstance(own, torch.Tensor):
+        restored = holders.Replacement(original)
+        if originals or torch.cuda.is_initialized():
+            # A plain cell may have dropped a holder of twins that some other variable still has.
+            dropped = [own for own, _ in shown if not _is_tensor(own)]
+            restored.through(self._namespace, self._names.union(bound), also=dropped)
+        for own, twin in shown:
+            if _is_tensor(own) and twin is not own:
                 _write_back(own, twin)
-        for obj in seen.values():
-            if isinstance(obj, torch.optim.Optimizer):
+        for obj, _ in restored.met.values():
+            if issubclass(type(obj), torch.optim.Optimizer):
                 _follow_parameters(obj)
-        for holder, key, wrapper, module in self._unwrapped:
-            shape = shapes.shape_of(holder)
-            assert shape is not None
-            shape.put(holder, [(k, wrapper if v is module and k == key else v) for k, v in shape.get(holder)])
-        for module, cls, hooks in self._sharded:
-            module.__class__ = cls
-            for table, before in hooks:
-                merged = before | table
-                table.clear()
-                table.update(merged)
-        self._shown, self._unwrapped, self._sharded = {}, [], []
-
-    def _show(self, obj: Any) -> Any:
-        if id(obj) not in self._shown:
-            self._shown[id(obj)] = obj, obj
-            self._shown[id(obj)] = obj, self._plain(obj)
-        return self._shown[id(obj)][1]
+        self._undo.close()
+        self._names.clear()
+        self._shown.met.clear()
 
     def _plain(self, obj: Any) -> Any:
-        if (module := shapes.wrapped(obj)) is not None:
-            return self._show(module)
-        if isinstance(obj, torch.Tensor):
+        if _is_tensor(obj):
             away = self._is_away(obj) and obj not in self._resident
             return _twin(obj) if away or dtensors.is_shard(obj) else obj
-        if isinstance(obj, torch.nn.Module):
+        if (module := unwrapped(obj)) is not obj:
+            return module
+        if issubclass(type(obj), torch.nn.Module):
             self._unshard(obj)
-        if (shape := shapes.shape_of(obj)) and shape.has_children and len(items := shape.get(obj)) <= _MOST_SEARCHED:
-            self._unwrapped += [(obj, k, v, self._show(v)) for k, v in items if shapes.wrapped(v) is not None]
-        return _rewrite(obj, self._show)
+        if not issubclass(type(obj), tuple):  # a tuple is replaced, and the original keeps its wrappers
+            for key, value in holders.searched(obj):
+                if (module := unwrapped(value)) is not value:
+                    self._undo.callback(self._wrap_again, obj, key, value, module)
+        return obj
+
+    def _wrap_again(self, holder: Any, key: Any, wrapper: Any, module: Any) -> None:
+        """Unless a plain cell has put something else there."""
+        if holder is not self._namespace:
+            items = holders.items(holder)
+            holders.refilled(holder, [(k, wrapper if v is module and k == key else v) for k, v in items])
+        elif holder.get(key) is module:
+            holder[key] = wrapper
 
     def _unshard(self, module: torch.nn.Module) -> None:
         """Take off the class and the hooks with which FSDP and tensor parallelism would communicate."""
@@ -117,15 +107,20 @@ class View:
             )
         if fsdp and isinstance(module, fsdp.FSDPModule):
             module.reshard()
+            self._undo.callback(setattr, module, "__class__", cls)
             module.__class__ = next(base for base in cls.__mro__[1:] if issubclass(base, torch.nn.Module))
-        hooks = []
         for name, table in vars(module).items():
             if name.endswith("_hooks") and isinstance(table, dict) and any(map(_communicates, table.values())):
-                hooks.append((table, dict(table)))
+                self._undo.callback(_put_hooks_back, table, dict(table))
                 for key in [key for key, hook in table.items() if _communicates(hook)]:
                     del table[key]
-        if hooks or type(module) is not cls:
-            self._sharded.append((module, cls, hooks))
+
+
+def _put_hooks_back(table: dict[int, Any], before: dict[int, Any]) -> None:
+    """In their old order, and ahead of those that plain cells have added."""
+    merged = before | table
+    table.clear()
+    table.update(merged)
 
 
 def _communicates(hook: Any) -> bool:
@@ -133,25 +128,9 @@ def _communicates(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith("torch.distributed")
 
 
-def _rewrite(obj: Any, replace: Callable[[Any], Any]) -> Any:
-    """Pass what `obj` holds through `replace`: in place, or for a tuple, into a new one."""
-    shape = shapes.shape_of(obj)
-    if isinstance(obj, torch.Tensor) or not (isinstance(obj, tuple) or (shape and shape.has_children)):
-        return obj
-
-    def swap(part: Any) -> Any:
-        return part if shapes.is_atom(part) else replace(part)
-
-    items = shapes.children(obj, shape)
-    if len(items) > _MOST_SEARCHED and all(swap(value) is value for _, value in (items[0], items[-1])):
-        return obj
-    new = [(swap(key), swap(value)) for key, value in items]
-    if all(a is c and b is d for (a, b), (c, d) in zip(items, new, strict=True)):
-        return obj
-    if shape is None:
-        return getattr(obj, "_make", type(obj))([value for _, value in new])
-    shape.put(obj, new)
-    return obj
+def _is_tensor(obj: Any) -> bool:
+    """Not `isinstance`, which would ask a proxy for its `__class__`."""
+    return issubclass(type(obj), torch.Tensor)
 
 
 def _twin(tensor: Any) -> torch.Tensor:

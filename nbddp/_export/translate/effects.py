@@ -1,7 +1,7 @@
 """What a piece of code visibly does beyond binding names: to objects, to its process and to files. Pure.
 
 It goes by the names of calls, so it is a guess. A missed change to an object is caught when the script runs, by
-`runtime.mirror`; a call that may change the process in unknown ways is listed so that the user can be told.
+`runtime.sharing`; a call that may change the process in unknown ways is listed so that the user can be told.
 """
 
 from __future__ import annotations

@@ -18,6 +18,7 @@ from IPython.utils.text import DollarFormatter
 from nbddp._errors import NbddpError
 from nbddp._export.translate.notebook import Cell
 from nbddp._export.translate.source_edits import commented, replace_spans
+from nbddp._objects.table import PROVIDED
 from nbddp._options import CellOptions, hoist_magic, parse_cell_line
 
 #: What the translations call the runtime. The writer picks another name if the notebook uses this one.
@@ -29,7 +30,7 @@ _SHELL_ALIASES = ("ls", "ll", "cat", "cp", "mv", "rm", "rmdir", "mkdir", "pwd")
 _INSTALLERS = ("pip", "conda", "mamba", "micromamba", "uv")
 _INSTALLS = re.compile(r"\s*(\S+ +-m +|sudo +|uv +)?(pip3?|conda|mamba|apt|apt-get)\b[^;&|\n]* install\b[^;&|\n]*")
 _AUTOMAGIC = re.compile(rf"({'|'.join([*_SHELL_ALIASES, *_INSTALLERS, 'cd', 'env', 'run', 'time', 'load_ext'])})\b.*")
-_ALWAYS_BOUND = frozenset({"rank", "local_rank", "world_size", "device", *dir(builtins)})
+_ALWAYS_BOUND = frozenset({*PROVIDED, *dir(builtins)})
 #: Options that only concern the notebook, with a value that only the running notebook knows.
 _COMPUTED_OPTION = re.compile(r"(-n|--nprocs|--nproc.per.node|--devices|--show|--timeout)[ =]*(\{[^}]*\}|\$\w+)")
 
@@ -43,8 +44,6 @@ class Code:
     options: CellOptions | None = None
     #: The standard modules that the translations use.
     modules: set[str] = field(default_factory=set)
-    #: It stops the pool, so that the ranks lose their own values.
-    restarts: bool = False
 
 
 def translate(cell: Cell, variables: Collection[str]) -> Code:
@@ -149,7 +148,6 @@ class _Translator:
         elif (python := self._python(name, line.strip(), target, typed)) is not None:
             return python
         elif name == "ddp" or (name in ("load_ext", "reload_ext") and line.split()[:1] == ["nbddp"]):
-            self._code.restarts |= name == "ddp" and line.split()[:1] in (["stop"], ["restart"])
             if name == "ddp" and "-" in line:
                 self._cell.note(f"`{typed}` is left out: the launcher decides on ranks and devices.")
         elif target:

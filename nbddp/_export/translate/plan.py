@@ -1,4 +1,7 @@
-"""Decides where each cell of a notebook runs in the script, and notes what may not behave as it did. Pure."""
+"""Decides where each cell of a notebook runs in the script, and notes what may not behave as it did.
+
+Pure; used by the exporting process. A plain cell that a later `%%ddp` cell may need is never left to rank 0 alone.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from nbddp._export.translate import magic_lines
+from nbddp._export.translate import magic_lines, written_paths
 from nbddp._export.translate.effects import FAMILIAR, executed, loaded
 from nbddp._export.translate.magic_lines import Code
 from nbddp._export.translate.notebook import Cell
 from nbddp._export.translate.usage import Tracker, Usage, closure
-
-PROVIDED = frozenset({"rank", "local_rank", "world_size", "device"})
-_OVERWRITING = frozenset({"clear", "fill", "fill_", "zero_", "copy_", "load_state_dict"})
+from nbddp._objects.table import PROVIDED
 
 
 @dataclass
@@ -28,12 +29,13 @@ class Step:
     reason: str = ""
     #: The variables from before the latest `%%ddp` cell that it may read or change.
     uses: set[str] = field(default_factory=set)
-    #: The variables that it gives to all ranks, whatever they held.
+    #: What it is sure to write for all ranks, and what each of its other statements writes if it runs.
     sets: set[str] = field(default_factory=set)
+    wrote: dict[ast.stmt, list[str]] = field(default_factory=dict)
     #: The variables that `nbddp.per_rank` is asked for before the next `%%ddp` cell.
     per_rank: set[str] = field(default_factory=set)
-    #: The ranks start it without values of their own.
-    restart: bool = False
+    #: It is a plain cell, and a `%%ddp` cell comes later.
+    before_training: bool = False
 
     @property
     def on(self) -> list[int] | None:
@@ -49,9 +51,9 @@ def plan(cells: Sequence[Cell]) -> list[Step]:
             steps.append(Step(code, tracker.add(code.tree, code.modules), "ddp" if code.options else "rank_0"))
     _place(steps, tracker)
     _list_variables(steps, tracker.variables)
-    _follow_pool(steps)
+    _note_options(steps)
     for step in steps:
-        _note_effects(step, before_training=any(later.place == "ddp" for later in steps[steps.index(step) :]))
+        _note_effects(step)
         _note_interaction(step, tracker.bound)
     return steps
 
@@ -60,14 +62,16 @@ def _place(steps: list[Step], tracker: Tracker) -> None:
     """Walk backwards, keeping the names that a later cell needs on every rank, and which cell that is."""
     needed: dict[str, int] = {}
     words: set[str] = set()
-    everything = training = 0
+    everything = 0  # the next cell that computes the names that it reads
+    training_follows = False
     mentioned = {name for step in steps for name in loaded(step.code.tree)}
     unused = {name for name, origin in tracker.imports.items() if origin.partition(".")[0] not in FAMILIAR} - mentioned
     for step in reversed(steps):
         usage, number = step.usage, step.code.cell.number
+        step.before_training = training_follows and step.place != "ddp"
         if step.place == "ddp":
-            training = number
-        elif not training:
+            training_follows = True
+        elif not training_follows:
             continue
         elif reason := _why_shared(usage, needed, everything, unused):
             step.place, step.reason = "shared", reason
@@ -76,11 +80,12 @@ def _place(steps: list[Step], tracker: Tracker) -> None:
         else:
             continue
         if step.place == "shared" or (step.place == "ddp" and step.on is None):
-            for name in usage.binds - (PROVIDED if step.place == "ddp" else set()):
+            for name in usage.binds.difference(PROVIDED if step.place == "ddp" else ()):
                 needed.pop(name, None)
         needed.update(dict.fromkeys(usage.reads, number))
         words |= usage.words
-        everything = number if usage.dynamic else everything
+        if usage.dynamic:
+            everything = number
 
 
 def _why_shared(usage: Usage, needed: dict[str, int], everything: int, unused_imports: set[str]) -> str:
@@ -110,28 +115,22 @@ def _list_variables(steps: list[Step], variables: set[str]) -> None:
         reads = closure(reads, {name: usage.holds.get(name, ()) for name in private}) & variables
         if step.place == "ddp":
             if step.on is not None:
-                step.uses = (reads & bound) - PROVIDED
-                step.sets = (usage.binds | (usage.writes - step.uses)) - PROVIDED - usage.repeats
-                step.sets |= _overwritten(step)
-            bound = old = bound | (usage.writes - PROVIDED)
+                step.uses = (reads & bound).difference(PROVIDED)
+                step.sets = (usage.binds | (usage.writes - step.uses)).difference(PROVIDED, usage.repeats)
+            bound = old = bound | usage.writes.difference(PROVIDED)
             latest = step
         else:
             step.uses = reads & old
-            step.sets = (usage.binds & old & variables) | _overwritten(step) if step.place == "shared" else set()
+            if step.before_training:
+                step.sets, step.wrote = written_paths.find(step.code.tree, usage, step.uses)
+            if step.place == "shared":
+                step.sets |= usage.binds & old & variables
             bound = bound | usage.writes
             _find_per_rank(step, latest)
-        private = private - usage.binds if step.place in ("ddp", "shared") else private | usage.writes
-
-
-def _overwritten(step: Step) -> set[str]:
-    """What its top-level statements write in place, in the notation of `sets`."""
-    found: list[tuple[ast.expr, str]] = []
-    for node in step.code.tree.body:
-        if isinstance(node, ast.Assign):
-            found += [(part.value, ".") for part in node.targets if isinstance(part, ast.Attribute | ast.Subscript)]
-        elif isinstance(node, ast.Expr) and isinstance(method := getattr(node.value, "func", None), ast.Attribute):
-            found += [(method.value, ".*")] if method.attr in _OVERWRITING else []
-    return {value.id + extent for value, extent in found if isinstance(value, ast.Name) and value.id in step.uses}
+        if step.place in ("ddp", "shared"):
+            private -= usage.binds
+        else:
+            private |= usage.writes
 
 
 def _find_per_rank(step: Step, latest: Step | None) -> None:
@@ -144,34 +143,34 @@ def _find_per_rank(step: Step, latest: Step | None) -> None:
                 step.code.cell.note("`per_rank` works in a script only with a name in quotes, after a %%ddp cell.")
 
 
-def _follow_pool(steps: list[Step]) -> None:
-    first: dict[str, tuple[object, int]] = {}
-    stopped = running = False
+def _note_options(steps: list[Step]) -> None:
+    first: dict[str, tuple[object, int]] = {}  # by option: the value that it is first given, and in which cell
     for step in steps:
-        stopped |= step.code.restarts and running
-        if options := step.code.options:
-            step.restart, stopped, running = stopped, False, True
-            for option, value in {"-n": options.nprocs, "--backend": options.backend}.items():
-                earlier, number = first.setdefault(option, (value, step.code.cell.number)) if value else (value, 0)
-                if value != earlier:
-                    step.code.cell.note(
-                        f"it has `{option} {value}`, and cell {number} has `{option} {earlier}`. "
-                        "A script has one set of ranks throughout, so the results may differ."
-                    )
-            if options.devices:
-                step.code.cell.note("`--devices` is left out: choose GPUs with CUDA_VISIBLE_DEVICES.")
-    if steps and not running:
+        cell, options = step.code.cell, step.code.options
+        if options is None:
+            continue
+        given = {option: value for option, value in (("-n", options.nprocs), ("--backend", options.backend)) if value}
+        for option, value in given.items():
+            earlier, number = first.setdefault(option, (value, cell.number))
+            if value != earlier:
+                cell.note(
+                    f"it has `{option} {value}`, and cell {number} has `{option} {earlier}`. "
+                    "A script has one set of ranks throughout, so the results may differ."
+                )
+        if options.devices:
+            cell.note("`--devices` is left out: choose GPUs with CUDA_VISIBLE_DEVICES.")
+    if steps and not any(step.place == "ddp" for step in steps):
         steps[0].code.cell.note("the notebook has no %%ddp cell, so all of it runs on rank 0.")
 
 
-def _note_effects(step: Step, before_training: bool) -> None:
+def _note_effects(step: Step) -> None:
     note, effects = step.code.cell.note, step.usage.effects
     if step.place == "shared":
         for call in sorted(effects.once_only):
             note(f"it runs on every rank because {step.reason}, so `{call}` is repeated. Move that to its own cell.")
         if gpu := re.search(r"""\.to\(\s*["']cuda:\d+["']|\.cuda\(\d""", step.code.source):
             note(f"it runs on every rank, and `{gpu[0]})` puts all their copies on one GPU. Name no GPU's number.")
-    elif step.place != "ddp" and before_training:
+    elif step.before_training:
         for call in sorted(effects.unknown):
             note(
                 f"`{call}` does not run on every rank. They all get what it does to variables and to the random "

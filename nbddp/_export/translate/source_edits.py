@@ -22,6 +22,19 @@ def indented(source: str) -> str:
     return "\n".join(line if number in inside or not line.strip() else f"    {line}" for number, line in lines)
 
 
+def beside(source: str, statement: ast.stmt, text: str) -> tuple[ast.stmt, str]:
+    """For `replace_spans`: the change that runs `text` after a simple statement, or first in a loop's body."""
+    if not isinstance(statement, ast.For):
+        line, column, text = statement.end_lineno or 0, statement.end_col_offset or 0, f"; {text}"
+    elif hasattr(first := statement.body[0], "body") or hasattr(first, "cases"):  # it must begin a line
+        line = min(node.lineno for node in (first, *getattr(first, "decorator_list", ())))
+        column = first.col_offset
+        text += "\n" + source.split("\n")[line - 1][:column]
+    else:
+        line, column, text = first.lineno, first.col_offset, f"{text}; "
+    return ast.Pass(lineno=line, col_offset=column, end_lineno=line, end_col_offset=column), text
+
+
 def replace_spans(source: str, changes: Iterable[tuple[ast.stmt, str]]) -> str:
     """Put each text in the place of its statement."""
     lines = source.encode().split(b"\n")  # columns count bytes

@@ -33,6 +33,8 @@ class Usage:
     #: Imports that an earlier cell has made already.
     repeats: set[str] = field(default_factory=set)
     dynamic: bool = False
+    #: The functions that it calls which assign global names.
+    global_setters: set[str] = field(default_factory=set)
     effects: Effects = field(default_factory=Effects)
     #: What its strings and imports may name on disk.
     words: set[str] = field(default_factory=set)
@@ -73,7 +75,7 @@ class Tracker:
         self.imports.update({module: module for module in modules})
         carried = {code for name in usage.reads for code in self._carries[name]}
         imported, origins = set(self._imported), dict(self.imports)
-        for node in _at_top_level(tree):
+        for node in at_top_level(tree):
             self._follow(node, usage)
         new = {name for name, _ in self._imported - imported}
         usage.repeats = {name for name in usage.repeats - new if origins.get(name) == self.imports.get(name)}
@@ -181,7 +183,9 @@ class Tracker:
 
     def _add_call(self, usage: Usage, function: Function, arguments: set[str]) -> None:
         inner, used = effects.of(function.body, self.imports), self._names_in(function)
-        usage.writes |= used.writes - {function.name}
+        if assigned := used.writes - {function.name}:
+            usage.writes |= assigned
+            usage.global_setters.add(function.name)
         parameters = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
         if function.name == "__init__":
             parameters.discard("self")
@@ -194,11 +198,12 @@ class Tracker:
         usage.effects.add(inner)
 
 
-def _at_top_level(node: ast.AST) -> Iterator[ast.AST]:
+def at_top_level(node: ast.AST) -> Iterator[ast.AST]:
+    """`node` and all below it, without the insides of functions and classes."""
     yield node
     if not isinstance(node, Function | ast.ClassDef):
         for child in ast.iter_child_nodes(node):
-            yield from _at_top_level(child)
+            yield from at_top_level(child)
 
 
 def _viewed(value: ast.expr) -> set[str]:

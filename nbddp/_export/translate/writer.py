@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ast
 import inspect
-import itertools
+import json
 import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from nbddp._export.translate.effects import loaded
 from nbddp._export.translate.magic_lines import RUNTIME
 from nbddp._export.translate.notebook import Cell
 from nbddp._export.translate.plan import Step
-from nbddp._export.translate.source_edits import commented, indented, replace_spans
+from nbddp._export.translate.source_edits import beside, commented, indented, replace_spans
 
 _PLACES = {
     "ddp": "%%ddp, on every rank",
@@ -29,7 +29,9 @@ and unwrapped models."""
 
 def script(cells: Sequence[Cell], steps: Sequence[Step], notebook_name: str, script_name: str) -> str:
     taken = {word for step in steps for word in re.findall(r"\w+", step.code.source)}
-    runtime = next(name for name in itertools.accumulate(itertools.repeat("_"), initial="script") if name not in taken)
+    runtime = "script"
+    while runtime in taken:
+        runtime += "_"
     by_number = {step.code.cell.number: step for step in steps}
     last = max((number for number, step in by_number.items() if step.place == "ddp"), default=0)
     parts = [_head(steps, runtime, notebook_name, script_name)]
@@ -64,7 +66,9 @@ def _cell(step: Step, last: bool) -> str:
     cell = step.code.cell
     place = _PLACES[step.place] if step.on is None else f"%%ddp --on {','.join(map(str, step.on))}"
     notes = [commented(textwrap.fill(f"NOTE: {note}", 118)) for note in cell.notes]
-    body = replace_spans(step.code.source, [(node, "pass") for node in _futures(step)])
+    source = step.code.source
+    calls = [beside(source, node, f"{RUNTIME}.wrote({_listed(paths)})") for node, paths in step.wrote.items()]
+    body = replace_spans(source, [*((node, "pass") for node in _futures(step)), *calls])
     if not step.code.tree.body and step.place != "ddp":
         return "\n".join([f"# Cell {cell.number}", *notes, body])
     title = commented(f"Cell {cell.number}: {place}{f', because {step.reason}' if step.reason else ''}")
@@ -83,14 +87,19 @@ def _cell(step: Step, last: bool) -> str:
 
 def _arguments(step: Step, last: bool) -> str:
     lists = {"uses": step.uses, "sets": step.sets, "per_rank": step.per_rank}
-    flags = {"in_turn": step.place == "shared" and step.usage.effects.overwrites, "restart": step.restart, "last": last}
+    flags = {"in_turn": step.place == "shared" and step.usage.effects.overwrites, "last": last}
     return ", ".join(
         [
             *([] if step.on is None else [f"on={step.on}"]),
-            *(f'{name}="{" ".join(sorted(names))}"' for name, names in lists.items() if names),
+            *(f"{name}={_listed(names)}" for name, names in lists.items() if names),
             *(f"{name}=True" for name, wanted in flags.items() if wanted),
         ]
     )
+
+
+def _listed(names: Iterable[str]) -> str:
+    """A string literal."""
+    return json.dumps(" ".join(sorted(names)), ensure_ascii=False)
 
 
 def _futures(step: Step) -> list[ast.ImportFrom]:
