@@ -8,7 +8,6 @@ from __future__ import annotations
 import abc
 import linecache
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from nbddp._compat.features import Feature
@@ -27,25 +26,21 @@ _VIRTUAL_SUBCLASSES = Feature(
 _ENUMS = Feature(
     "Copying a notebook's enums", "enum", "they must be defined in a module", needs=["enum:Enum._member_type_"]
 )
-#: Each global random generator: its module and name, the module that has its methods as functions, and its row.
-_GENERATORS = [
-    (
-        module,
-        name,
-        functions,
-        Feature(
-            f"Recognising the global generator of {module}",
-            module.partition(".")[0],
-            "a variable bound to one of its functions draws from a copy of the stream",
-            needs=[f"{module}:{name}"],
-        ),
-    )
-    for module, name, functions in (
-        ("random", "_inst", "random"),
-        ("numpy.random.mtrand", "_rand", "numpy.random"),
-        ("torch", "default_generator", "torch._C"),
-    )
-]
+_METHODS = ("method", "builtin_function_or_method")
+
+
+def _generator(module: str, name: str, functions: str) -> tuple[str, str, str, Feature]:
+    loss = "a variable bound to one of its functions draws from a copy of the stream"
+    row = Feature(f"Recognising the global generator of {module}", module.partition(".")[0], loss, [f"{module}:{name}"])
+    return module, name, functions, row
+
+
+#: Each global random generator: its module and name, and the module that has its methods as functions.
+_GENERATORS = (
+    _generator("random", "_inst", "random"),
+    _generator("numpy.random.mtrand", "_rand", "numpy.random"),
+    _generator("torch", "default_generator", "torch._C"),
+)
 
 
 def virtual_subclasses(cls: type) -> list[type]:
@@ -62,11 +57,15 @@ def mixed_in_type(enum_class: Any) -> Any:
     return enum_class._member_type_
 
 
-def global_generators() -> Iterator[tuple[str, str, str]]:
-    """Of the libraries that are imported: a generator's module and name, and the module of its functions."""
+def home_of_generator(obj: Any) -> tuple[str, str] | None:
+    """The module and name by which to find a global generator, or one of its functions, such as `random.shuffle`."""
+    owner = obj.__self__ if type(obj).__name__ in _METHODS else obj
     for module, name, functions, feature in _GENERATORS:
-        if module in sys.modules and feature.holds:
-            yield module, name, functions
+        if module in sys.modules and feature.holds and owner is getattr(sys.modules[module], name):
+            if owner is obj:
+                return module, name
+            return (functions, obj.__name__) if hasattr(sys.modules[functions], obj.__name__) else None
+    return None
 
 
 def may_be_singleton(cls: type) -> bool:

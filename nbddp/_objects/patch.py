@@ -62,6 +62,8 @@ class Patch:
         self._devices: dict[int, str] = {}  # by id(record)
         self._moves: dict[int, tuple[Any, str]] = {}  # by id(storage)
         self._replaced: dict[Key, Any] = {}  # the old objects
+        # For this patch alone, as a cache keeps its classes alive.
+        self._handler_of_class: Callable[[type], Handler] = functools.cache(dispatch.for_class)
         self._undo: list[Callable[[], object]] = []
         # What `finish` does, in this order.
         self._writes: list[Callable[[], object]] = []
@@ -244,7 +246,7 @@ class Patch:
             self.objects[key], self._replaced[key] = old, fresh
 
     def _handler(self, obj: Any, record: Record) -> Handler:
-        if record.kind is Kind.OBJECT and (handler := dispatch.for_class(type(obj))).takes_objects:
+        if record.kind is Kind.OBJECT and (handler := self._handler_of_class(type(obj))).takes_objects:
             return handler
         return dispatch.for_kind(record.kind)
 

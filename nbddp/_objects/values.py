@@ -48,7 +48,6 @@ _BY_CLOUDPICKLE = {
     cls: reducer for cls, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items() if cls not in _NOT_VALUES
 }
 _OF_THE_PROCESS = ("ipykernel", "ipywidgets", "comm", "IPython.core.interactiveshell", "torch.distributed.device_mesh")
-_METHODS = ("method", "builtin_function_or_method")
 _BUILTIN_TYPES = {value: name for name, value in vars(types).items() if isinstance(value, type)}
 
 
@@ -98,12 +97,8 @@ def global_reference(obj: Any) -> tuple[Any, ...] | None:
             return _attribute, ("sys", name)
     if id(obj) in seed_hooks.travels_as:
         return _attribute, seed_hooks.travels_as[id(obj)][1]
-    for module, generator, functions in object_internals.global_generators():
-        own = getattr(sys.modules[module], generator)
-        if obj is own:
-            return _attribute, (module, generator)
-        if type(obj).__name__ in _METHODS and obj.__self__ is own and hasattr(sys.modules[functions], obj.__name__):
-            return _attribute, (functions, obj.__name__)  # `from random import shuffle` draws from the global stream
+    if home := object_internals.home_of_generator(obj):
+        return _attribute, home  # `from random import shuffle` draws from the global stream
     cls = type(obj)
     if cls is type and obj in _BUILTIN_TYPES and obj.__module__ == "builtins":
         return _attribute, ("types", _BUILTIN_TYPES[obj])
