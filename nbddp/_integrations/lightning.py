@@ -177,6 +177,7 @@ def _connector_row(name: str, module: str, cls: str) -> None:
         module,
         f"Fitting {name} to the pool",
         "each rank trains alone unless `devices`, `num_nodes` and `strategy` describe the pool",
+        needs=[f"{module}:_IS_INTERACTIVE"],
         patches={
             f"{connector}.__init__": _connect,
             f"{connector}._set_parallel_devices_and_init_accelerator": _choose_devices,
@@ -255,10 +256,11 @@ def _declare_fabric(library: str, package: str) -> dict[str, Handler]:
 
 
 def _load() -> None:
-    for module in _CONNECTOR_MODULES:
-        when_imported(module, lambda connector: setattr(connector, "_IS_INTERACTIVE", False))
     for module, feature in _ON_IMPORT:
         install_on_import(module, feature)
+    # After the rows have looked for the name; and even if one fails, or Lightning refuses the "ddp" strategy.
+    for module in _CONNECTOR_MODULES:
+        when_imported(module, lambda connector: setattr(connector, "_IS_INTERACTIVE", False))
 
 
 FRAMEWORK = Framework(
