@@ -20,13 +20,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
 from nbddp._compat.features import Feature
-from nbddp._compat.import_hooks import when_imported
-from nbddp._compat.patching import everywhere, for_this_cell
+from nbddp._compat.patching import for_this_cell
 from nbddp._compat.probes import uses_attributes
 from nbddp._compat.pytorch import compiled, cuda
 from nbddp._errors import NbddpError
 from nbddp._integrations import prepared
-from nbddp._integrations.framework import Framework, install_on_import
+from nbddp._integrations.framework import Framework, everywhere_on_import, install_on_import
 from nbddp._integrations.trainers import Join, Stage, Summary, Trainers
 from nbddp._objects.kinds.attachments import Attachment, home_of
 from nbddp._resources import free_memory
@@ -46,7 +45,7 @@ def _install() -> None:
     install_on_import("accelerate.state", _STATE)
     install_on_import("accelerate.accelerator", _ACCELERATOR)
     if cuda.on_gpu():
-        when_imported("accelerate.utils.modeling", _limit_device_maps)
+        everywhere_on_import(_DEVICE_MAPS, _own_memory)
 
 
 def _start_script(device_type: str) -> None:
@@ -59,11 +58,6 @@ def _change_world() -> None:
     if module := sys.modules.get("accelerate.state"):
         _STATE.require()
         module.AcceleratorState._reset_state(True)
-
-
-def _limit_device_maps(module: Any) -> None:
-    if _DEVICE_MAPS.holds:
-        everywhere(module, "get_max_memory", _own_memory)
 
 
 def _own_memory(original: Any, max_memory: Any = None) -> Any:

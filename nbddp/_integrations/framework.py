@@ -13,6 +13,7 @@ import torch
 
 from nbddp._compat.features import Feature
 from nbddp._compat.import_hooks import when_imported
+from nbddp._compat.patching import everywhere
 from nbddp._objects import module_placement
 from nbddp._objects.kinds.attachments import Attachment
 from nbddp._objects.kinds.base import Handler, Patching
@@ -49,6 +50,12 @@ class Framework:
 def install_on_import(module: str, feature: Feature) -> None:
     """The feature may name only that module: its package may be half imported when the moment comes."""
     when_imported(module, lambda _: feature.install())
+
+
+def everywhere_on_import(feature: Feature, replacement: Callable[..., Any]) -> None:
+    """Patch the function that is the feature's one need, under every name that it has been imported by."""
+    module, function = feature.needs[0].split(":")
+    when_imported(module, lambda home: everywhere(home, function, replacement) if feature.holds else None)
 
 
 class RememberedDevice(Attachment):

@@ -11,11 +11,9 @@ import torch.distributed as dist
 
 from nbddp import _host
 from nbddp._compat.features import Feature
-from nbddp._compat.import_hooks import when_imported
-from nbddp._compat.patching import everywhere
 from nbddp._compat.pytorch import cuda, fsdp
 from nbddp._compat.pytorch.modules import FORWARD_HOOK_TABLES, hook_tables
-from nbddp._integrations.framework import Framework, install_on_import
+from nbddp._integrations.framework import Framework, everywhere_on_import, install_on_import
 from nbddp._integrations.fsdp import resharding
 from nbddp._objects.kinds import attachments, dtensors
 
@@ -26,19 +24,9 @@ _strays: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def _load() -> None:
-    when_imported("torch.distributed.fsdp", _adapt_fsdp)
-    when_imported("torch.distributed.tensor", _adapt_tensor_parallelism)
+    everywhere_on_import(_FULLY_SHARD, _fully_shard)
+    everywhere_on_import(_DISTRIBUTE, _distribute)
     install_on_import("torch.distributed.fsdp", _FSDP1)
-
-
-def _adapt_fsdp(package: Any) -> None:
-    if _FULLY_SHARD.holds:
-        everywhere(package, "fully_shard", _fully_shard)
-
-
-def _adapt_tensor_parallelism(package: Any) -> None:
-    if _DISTRIBUTE.holds:
-        everywhere(package, "distribute_module", _distribute)
 
 
 def _distribute(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
