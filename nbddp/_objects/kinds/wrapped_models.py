@@ -36,6 +36,8 @@ class _Wrappers(Handler):
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         if found := compiled.compiled_from(obj):
             return Parts(Kind.WRAPPER, (found.original, None, _pickled(found.compiler)), traits=Trait.TRAINABLE)
+        if not isinstance(obj, torch.nn.parallel.DistributedDataParallel):
+            compiled.UNWRAPPING.require()  # it is a compiled module that could not be unwrapped
         options = wrappers.options_of(obj)
         if options is None:
             raise TypeError("it was wrapped in DDP outside the pool; pass its .module, and wrap that in the cell")
