@@ -193,6 +193,19 @@ def _attribute(path: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], ob
     return operator.attrgetter(path), lambda module, value: setattr(operator.attrgetter(owner)(module), name, value)
 
 
+def _flag(name: str, get: Callable[[Any], Any], set_: Callable[[Any, Any], object]) -> None:
+    """torch refuses to read a flag that it has retired, and TF32's older flags once they and the newer ones disagree.
+
+    Such a flag is not set either, which would undo what this process chose through the newer ones.
+    """
+
+    def set_if_readable(torch: Any, value: Any) -> None:
+        if row.read():
+            set_(torch, value)
+
+    row = Setting(name, "torch", get, set_if_readable, unset=(AttributeError, RuntimeError))
+
+
 def _set_next_hook_id(hooks: Any, next_id: int) -> None:
     """Hooks are filed under a counter. Two sides that counted alone would overwrite each other's hooks."""
     hooks.RemovableHandle.next_id = max(hooks.RemovableHandle.next_id, next_id)
@@ -211,14 +224,12 @@ Setting(
     lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
     lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
 )
-#: torch raises these for a flag that it has retired, and for TF32's older flags once they and the newer ones disagree.
-_flag = functools.partial(Setting, unset=(AttributeError, RuntimeError))
-_flag("matmul precision", "torch", *_calls("get_float32_matmul_precision", "set_float32_matmul_precision"))
-_flag("deterministic mode", "torch", *_calls("get_deterministic_debug_mode", "set_deterministic_debug_mode"))
-_flag("gradient mode", "torch", *_calls("is_grad_enabled", "set_grad_enabled"))
-_flag("anomaly detection", "torch", *_calls("is_anomaly_enabled", "set_anomaly_enabled"))
+_flag("matmul precision", *_calls("get_float32_matmul_precision", "set_float32_matmul_precision"))
+_flag("deterministic mode", *_calls("get_deterministic_debug_mode", "set_deterministic_debug_mode"))
+_flag("gradient mode", *_calls("is_grad_enabled", "set_grad_enabled"))
+_flag("anomaly detection", *_calls("is_anomaly_enabled", "set_anomaly_enabled"))
 for _path in ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"):
-    _flag(f"flag {_path}", "torch", *_attribute(f"backends.{_path}"))
+    _flag(f"flag {_path}", *_attribute(f"backends.{_path}"))
 
 
 def _numpy_printing(numpy: Any) -> dict[str, Any]:

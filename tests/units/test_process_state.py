@@ -106,6 +106,19 @@ def test_a_preference_that_is_refused_gives_one_notice_and_any_other_setting_rai
         setting_table.apply({"level": pickle.dumps(2)})
 
 
+def test_a_flag_that_torch_refuses_to_read_is_not_set(monkeypatch):
+    def refuse():
+        raise RuntimeError("a mix of the legacy and new APIs")
+
+    calls = []
+    torch = types.SimpleNamespace(get_float32_matmul_precision=refuse, set_float32_matmul_precision=calls.append)
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    setting_table.apply({"matmul precision": pickle.dumps("highest")})
+    torch.get_float32_matmul_precision = lambda: "highest"
+    setting_table.apply({"matmul precision": pickle.dumps("high")})
+    assert calls == ["high"]
+
+
 def test_a_directory_that_is_gone_gives_a_notice(tmp_path, notices):
     setting_table.apply({"working directory": pickle.dumps(str(tmp_path / "gone"))})
     assert len(notices) == 1 and "'working directory' could not be set" in notices[0]
