@@ -15,6 +15,12 @@ from typing import Any
 _waiting: dict[str, list[Callable[[Any], None]]] = {}
 
 
+def is_fully_imported(name: str) -> bool:
+    """A module is in `sys.modules` from the moment that its code begins to run."""
+    module = sys.modules.get(name)
+    return module is not None and not getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
 def when_imported(name: str, adapt: Callable[[Any], None]) -> None:
     if name in sys.modules:
         adapt(sys.modules[name])

@@ -29,9 +29,7 @@ class Framework:
     #: In every process: the handlers of its objects, by "package.Class", and what it hangs on modules.
     kinds: Mapping[str, Handler] = field(default_factory=dict)
     attachments: Sequence[Attachment] = ()
-    #: In the kernel: the environment variables that it needs on other machines; and its modules that the fork server
-    #: may import, which must start neither CUDA nor a thread, nor read their rank.
-    variables: Sequence[str] = ()
+    #: In the kernel: its modules for the fork server to import. None may start CUDA or a thread, or read its rank.
     preloaded: Sequence[str] = ()
     #: Its packages, if they import by name a function that is patched `everywhere`.
     importers: Sequence[str] = ()

@@ -274,6 +274,5 @@ FRAMEWORK = Framework(
         _OnModules(),
         RememberedDevice("_device", "lightning._DeviceDtypeModuleMixin", "lightning_fabric._DeviceDtypeModuleMixin"),
     ],
-    variables=["PL_GLOBAL_SEED", "PL_SEED_WORKERS"],
     load=_load,
 )

@@ -27,7 +27,6 @@ for _framework in FRAMEWORKS:
     dispatch.register(_framework.kinds)
     attachments.REGISTERED.extend(_framework.attachments)
     patching.IMPORTERS.extend(f"{package}." for package in _framework.importers)
-    environment.OF_FRAMEWORKS.update(_framework.variables)
     environment.PRELOADED.extend(_framework.preloaded)
 
 

@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from nbddp._compat import environ
+from nbddp._compat.import_hooks import is_fully_imported
 from nbddp._objects import dispatch
 
 #: The name of the environment's row in the setting table.
@@ -36,22 +37,23 @@ _READ_ONCE = re.compile(
     r"|TORCHINDUCTOR_(?!CACHE_DIR)\w+"  # that one is read at each use, and torch sets it itself
 )
 #: What training needs on another machine. Nothing that is a path, a choice of devices or a secret.
-_FOR_TRAINING = re.compile(rf"{_OF_TORCH}|MPLBACKEND|FI_(PROVIDER|EFA_\w+)|TORCHINDUCTOR_(?!\w*DIR$)\w+")
+#: Frameworks' variables are here and not in their files, since a notebook that never imports torch may set them.
+_FOR_TRAINING = re.compile(
+    rf"{_OF_TORCH}|MPLBACKEND|FI_(PROVIDER|EFA_\w+)|TORCHINDUCTOR_(?!\w*DIR$)\w+"
+    r"|TOKENIZERS_PARALLELISM|PL_(GLOBAL_SEED|SEED_WORKERS)"
+)
 #: These describe a machine, whoever set them.
 _OF_A_MACHINE = re.compile(r"\w*PATH|LD_\w+|HOSTNAME|USER|DISPLAY|\w*_VISIBLE_DEVICES|NBDDP_\w+")
 
-# Each `Framework` adds to these two once the process has torch. What is written here has no file of its own, or matters
-# before that: Transformers can be imported without torch.
-#: The variables that libraries need on another machine.
-OF_FRAMEWORKS = {"TOKENIZERS_PARALLELISM"}
 #: Modules that are slow to import, and known to start neither CUDA nor a thread, nor to read their rank, when
-#: imported. The fork server imports those that the notebook has.
+#: imported. The fork server imports those that the notebook has. Each `Framework` adds its own once the process has
+#: torch. These have no file of their own, or matter before that: Transformers can be imported without torch.
 PRELOADED = ["pandas", "scipy.stats", "sklearn", "datasets", "torchvision", "transformers", "peft"]
 
 
 def load_frameworks() -> None:
     """Have their files add what they add, here and to the setting table. A rank has done that as it started."""
-    if "torch" in sys.modules:
+    if is_fully_imported("torch"):  # after a stop, another thread may still be at it, and this would wait for that
         dispatch.load_extensions()
 
 
@@ -92,11 +94,10 @@ def _read_once(entries: tuple[tuple[bytes, bytes], ...]) -> Mapping[str, str]:
 
 
 def goes_to_other_machines(name: str, named: Collection[str]) -> bool:
-    return name in named or name in OF_FRAMEWORKS or _FOR_TRAINING.fullmatch(name) is not None
+    return name in named or _FOR_TRAINING.fullmatch(name) is not None
 
 
 def for_other_machines(named: Collection[str]) -> dict[str, str]:
-    load_frameworks()
     return {name: value for name, value in os.environ.items() if goes_to_other_machines(name, named)}
 
 

@@ -7,6 +7,7 @@ import pickle
 import random
 import sys
 import types
+from unittest import mock
 
 import pytest
 
@@ -138,10 +139,10 @@ def test_a_variable_is_set_and_removed(monkeypatch, name, value):
 
 
 def test_another_machine_gets_and_gives_only_what_holds_anywhere(kernel, monkeypatch):
-    for name in ("NCCL_DEBUG", "MY_TOKEN", "MY_FLAG", "MY_CACHE"):
+    for name in ("NCCL_DEBUG", "PL_GLOBAL_SEED", "MY_TOKEN", "MY_FLAG", "MY_CACHE"):
         monkeypatch.setenv(name, "old")
     sent = send(kernel, local=False)[0]
-    assert "env:'NCCL_DEBUG'" in sent
+    assert sent.keys() >= {"env:'NCCL_DEBUG'", "env:'PL_GLOBAL_SEED'"}
     assert sent.keys().isdisjoint({"env:'MY_TOKEN'", "working directory", "module search path"})
     kernel.incoming({0: {"env:'MY_FLAG'": b"=new", "env:'MY_CACHE'": b"=/there"}}, lead=0, local=False)
     assert (os.environ["MY_FLAG"], os.environ["MY_CACHE"]) == ("new", "old")
@@ -192,8 +193,19 @@ def test_a_log_file_keeps_its_format_and_a_missing_folder_costs_only_its_own(tmp
     assert ((tmp_path / "log").read_text(), logger.handlers) == ("<hello>\n", [])
 
 
-def test_frameworks_add_their_variables_and_modules_once_there_is_torch(monkeypatch):
+def test_frameworks_are_not_loaded_while_torch_is_being_imported(tmp_path, monkeypatch):
+    loads = []
+    monkeypatch.setattr(environment.dispatch, "load_extensions", lambda: loads.append(sys.modules["torch"].done))
+    (tmp_path / "torch.py").write_text(f"import {environment.__name__} as e; done = 0; e.worth_preloading(); done = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("torch", None)
+        importlib.import_module("torch")
+        environment.worth_preloading()
+    assert loads == [1]
+
+
+def test_frameworks_add_their_modules_once_there_is_torch():
     importlib.import_module("torch")
-    monkeypatch.setenv("PL_GLOBAL_SEED", "3")
-    assert environment.for_other_machines(())["PL_GLOBAL_SEED"] == "3"
+    environment.load_frameworks()
     assert {"accelerate", "torchmetrics", "transformers", "transformers.trainer"} <= set(environment.PRELOADED)
