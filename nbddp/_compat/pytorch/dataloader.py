@@ -27,31 +27,15 @@ def copy_loader(loader: DataLoader[Any], **settings: Any) -> DataLoader[Any]:
     return clone
 
 
-#: Each is given the sampler and the iterator over its indices, and returns the iterator to use.
-iter_observers: list[Callable[[Any, Iterator[Any]], Iterator[Any]]] = []
-#: Each is given the sampler, before its epoch is set.
-set_epoch_observers: list[Callable[[Any], None]] = []
-
-
-def _iterate(original: Callable[..., Iterator[Any]], sampler: Any) -> Iterator[Any]:
-    indices = original(sampler)
-    for observer in iter_observers:
-        indices = observer(sampler, indices)
-    return indices
-
-
-def _set_epoch(original: Callable[..., None], sampler: Any, epoch: int) -> None:
-    for observer in set_epoch_observers:
-        observer(sampler)
-    original(sampler, epoch)
-
-
+_ITER, _SET_EPOCH = "torch.utils.data:DistributedSampler.__iter__", "torch.utils.data:DistributedSampler.set_epoch"
 SAMPLER_PASSES = Feature(
     "Observing DistributedSampler",
     "torch",
     "the set_epoch, sampler_seed and padding guards are off",
-    patches={
-        "torch.utils.data:DistributedSampler.__iter__": _iterate,
-        "torch.utils.data:DistributedSampler.set_epoch": _set_epoch,
-    },
+    needs=(_ITER, _SET_EPOCH),
 )
+
+
+def patch_sampler(iterate: Callable[..., Iterator[Any]], set_epoch: Callable[..., None]) -> None:
+    """Each is given the original method first."""
+    SAMPLER_PASSES.install({_ITER: iterate, _SET_EPOCH: set_epoch})

@@ -111,7 +111,7 @@ def unfinished_reduction(wrapper: DistributedDataParallel) -> RuntimeError | Non
     try:
         wrapper.__dict__["reducer"]._check_reducer_finalized()  # a prepared model's `reducer` is slow to look up
     except RuntimeError as error:
-        return error
+        return error.with_traceback(None)  # which would tie the caller's frames, and their tensors, into a cycle
     return None
 
 

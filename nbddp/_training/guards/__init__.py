@@ -10,12 +10,9 @@ which subscribes to what it watches, and `end_cell()`, which gives its last noti
 from __future__ import annotations
 
 import importlib
-import logging
 from types import ModuleType
 
 from nbddp._training.guards import naming
-
-_log = logging.getLogger(__name__)
 
 #: By the name that `disabled_guards` takes: the module here that checks it on each rank.
 GUARDS = {
@@ -40,7 +37,6 @@ def install() -> None:
         module = importlib.import_module(f"{__name__}.{name}")
         module.install()
         _installed.append(module)
-    _log.debug("guards installed")
 
 
 def end_cell() -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,20 +46,20 @@ _said: set[tuple[str, object]] = set()  # in this cell
 
 
 def install() -> None:
-    dataloader.iter_observers.append(_watch)
-    dataloader.set_epoch_observers.append(_saw_set_epoch)
-    dataloader.SAMPLER_PASSES.install()
+    dataloader.patch_sampler(_iterate, _set_epoch)
     ddp_steps.observe_forward(_saw_forward)
 
 
-def _watch(sampler: DistributedSampler[Any], indices: Iterator[Any]) -> Iterator[Any]:
+def _iterate(original: Callable[..., Iterator[Any]], sampler: DistributedSampler[Any]) -> Iterator[Any]:
+    indices = original(sampler)
     wanted = any(naming.active(guard, ranks=1) for guard in ("set_epoch", "sampler_seed", "padding"))
     return _Watched.over(sampler, indices) if wanted and isinstance(sampler, Hashable) else indices
 
 
-def _saw_set_epoch(sampler: DistributedSampler[Any]) -> None:
+def _set_epoch(original: Callable[..., None], sampler: DistributedSampler[Any], epoch: int) -> None:
     if isinstance(sampler, Hashable) and sampler in _last:
         _last[sampler].order = None
+    original(sampler, epoch)
 
 
 def _saw_forward(wrapper: object, inputs: object, output: object) -> None:
