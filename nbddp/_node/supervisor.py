@@ -25,13 +25,13 @@ import msgspec
 
 from nbddp import _resources
 from nbddp._node import processes
-from nbddp._node.log_relay import LogRelay
 from nbddp._node.meters import Meter
 from nbddp._node.rank_handle import Rank
 from nbddp._node.server_handle import ForkServer
 from nbddp._node.streams import Kind, Log
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import Channel, File, Link, LocalChannel
+from nbddp._protocol.log_forwarding import LogRelay
 from nbddp._protocol.shipping import MODULES_FOLDER
 
 _log = logging.getLogger(__name__)

@@ -6,18 +6,20 @@ wait for a thread. So once `debug()` has returned, no crash can lose the record,
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import socket
 from collections.abc import Sequence
 
 from nbddp import _debug_log
 from nbddp._protocol import messages as m
-from nbddp._protocol.channel import File
+from nbddp._protocol.channel import File, Link
 
 _log = logging.getLogger(__name__)
 
 #: In bytes. A record's text is cut in the middle so that it fits.
-LONGEST_DATAGRAM = 1 << 16
+_LONGEST_DATAGRAM = 1 << 16
 _LONGEST_TEXT = 8000
 
 
@@ -27,13 +29,35 @@ def follow(order: m.Message, files: Sequence[File]) -> None:
     (supervisor,) = files
 
     def forward(record: logging.LogRecord) -> None:
-        os.write(supervisor.fd, m.encode(as_message(record, order.role)))
+        os.write(supervisor.fd, m.encode(_as_message(record, order.role)))
 
     _debug_log.send_to(forward if order.on else None)
     _log.debug("the log is on")
 
 
-def as_message(record: logging.LogRecord, role: str) -> m.DebugRecord:
+class LogRelay:
+    """In the supervisor. It passes the switch down, and the records up to the kernel."""
+
+    def __init__(self, kernel: Link) -> None:
+        self._kernel = kernel
+        self.socket, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.socket.setblocking(False)
+        #: The one end that the fork server and all ranks write to.
+        self._theirs = File(theirs.detach())
+
+    def switch(self, on: bool) -> None:
+        _debug_log.send_to((lambda record: self._kernel.send(_as_message(record, "supervisor"))) if on else None)
+
+    def tell(self, process: Link, role: str) -> None:
+        process.send(m.DebugLog(_debug_log.is_on(), role), [self._theirs])
+
+    def drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self._kernel.send(m.decode(self.socket.recv(_LONGEST_DATAGRAM)))
+
+
+def _as_message(record: logging.LogRecord, role: str) -> m.DebugRecord:
     text = m.printable(logging.Formatter().format(record))
     if len(text) > _LONGEST_TEXT:
         text = text[: _LONGEST_TEXT // 2] + " [...] " + text[-_LONGEST_TEXT // 2 :]

@@ -82,8 +82,8 @@ class ForkServers:
             node.link.send(self.configuration(node.local))
 
     def preload(self) -> None:
-        modules = [name for name in environment.worth_preloading() if name not in self._preloaded]
-        if self.settings.preload and modules:
+        wanted = environment.worth_preloading() if self.settings.preload else []
+        if modules := [name for name in wanted if name not in self._preloaded]:
             _log.debug("preloading %s", modules)
             self._preloaded.update(modules)
             for node in self.nodes.all:
