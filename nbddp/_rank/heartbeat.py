@@ -66,7 +66,6 @@ class Heartbeat:
         if status.state in ("waiting", "returning", "done", "failed"):
             status.issued = wait_probe.issued()
         status.waiting_share = self._probe.waiting_share
-        status.bars = [m.printable(text) for text in progress_bars.texts()]
         status.progress, rate = progress_bars.progress()
         status.rate = rate or self._logging_rate()
         if self._is_ending_on_gpu():

@@ -85,8 +85,7 @@ class Status(Message):
     wait: Wait | None = None
     #: For each group, the kinds of its latest collectives by number. Given by ranks that wait or have ended.
     issued: dict[str, dict[int, str]] = {}
-    #: Open progress bars, outermost first, and how far the outermost is, from 0 to 1.
-    bars: list[str] = []
+    #: How far the outermost progress bar is, from 0 to 1.
     progress: float | None = None
     #: Steps a second, from a bar or from `log`.
     rate: float | None = None
