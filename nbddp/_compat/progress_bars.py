@@ -55,11 +55,15 @@ def _on_console(bar: Any) -> bool:
         return False
 
 
+def _text(bar: Any) -> str:
+    return " ".join(str(bar).split("\n"))
+
+
 def _display(prefix: str, original: Any, bar: Any, msg: str | None = None, pos: int | None = None) -> Any:
     if not _on_console(bar):
         return vars(bar).get("_nbddp_closing") or original(bar, msg, pos)
     _open[abs(bar.pos)] = bar
-    line = "  ▸  ".join(str(each).replace("\n", " ") for _, each in sorted(_open.items()))
+    line = "  ▸  ".join(_text(each) for _, each in sorted(_open.items()))
     os.write(2, f"{prefix}{line[:900]}\n".encode(errors="replace"))  # one write, so that it arrives whole
     return True
 
