@@ -24,6 +24,10 @@ class Host:
             self._said.add(text)
             print(f"nbddp: {text}", file=sys.stderr)
 
+    def notice_once(self, text: str) -> None:
+        """Say it once in the notebook's life, however many cells and processes find it to be so."""
+        self.notice(text)
+
     def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
         """Give a notice, or none, once every rank has offered its `value` for `key`. It never waits for a rank."""
 

@@ -69,7 +69,7 @@ class Feature:
         """Ask this where the feature is wanted. The first time that it is missed, the user is told."""
         if self.fault:
             _log.debug("%s is off: %s", self.name, self.fault)
-            _host.current.notice(self.notice)
+            _host.current.notice_once(self.notice)
         return not self.fault
 
     def require(self) -> None:

@@ -24,4 +24,4 @@ def test_each_missing_name_costs_one_notice(open_notebook, tmp_path):
     assert "_storage_Use_Count" in notices[0]
     assert "it has no torch._C._distributed_c10d._dump_fr_trace" in notices[1]
     assert nb.value("total.item(), 'doomed' in globals()") == (2.0, False)
-    assert nb.run(source).notices == ""
+    assert nb.run(source).notices == nb.run("%ddp restart").notices == nb.run(source).notices == ""

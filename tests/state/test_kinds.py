@@ -1,5 +1,6 @@
 """The registry of kinds, and what happens when a kind cannot make an object as it was."""
 
+import inspect
 import subprocess
 import sys
 import threading
@@ -70,7 +71,8 @@ def test_a_compiled_function_keeps_its_backend(sides):
 
 @pytest.mark.parametrize(("backend", "why"), [(Locked, "they cannot be pickled"), (Unloadable, "ValueError")])
 def test_a_backend_that_cannot_travel_gives_a_notice(sides, backend, why):
-    sides.send(net=torch.compile(torch.nn.Linear(1, 1), backend=backend()))
+    compile_ = inspect.unwrap(torch.compile)  # Lightning, if this process has it, would deep-copy the backend
+    sides.send(net=compile_(torch.nn.Linear(1, 1), backend=backend()))
     (notice,) = sides.notices
     assert "`net`" in notice and why in notice and "defaults" in notice
     assert torch.equal(sides.rank["net"].weight, sides.notebook["net"].weight)

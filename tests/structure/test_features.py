@@ -42,7 +42,7 @@ def library(monkeypatch):
 @pytest.fixture
 def notices(monkeypatch):
     said = []
-    monkeypatch.setattr(_host, "current", types.SimpleNamespace(notice=said.append))
+    monkeypatch.setattr(_host, "current", types.SimpleNamespace(notice_once=said.append))
     return said
 
 

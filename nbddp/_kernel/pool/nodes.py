@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from nbddp import _debug_log
+from nbddp import _debug_log, _host
 from nbddp._errors import NbddpError
 from nbddp._kernel.pool.launchers import Connection, Launcher, LocalLauncher
 from nbddp._kernel.stop_button import StopButton
@@ -190,6 +190,8 @@ class Nodes:
                 event.node.inventory = inventory
             case m.Trouble(text):
                 event.node.trouble = text
+            case m.Notice(text, once=True):
+                _host.current.notice_once(text)
             case m.Notice(text, cell=0):
                 self.say(text)
 

@@ -162,6 +162,8 @@ class Notice(Message):
 
     text: str
     cell: int = 0
+    #: It is said once in the notebook's life, and not once in each cell.
+    once: bool = False
 
 
 class FromRanks(Message):

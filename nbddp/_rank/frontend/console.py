@@ -47,7 +47,7 @@ class Console(_host.Host):
         """Every rank tells of the features that were missed until here, and the kernel says each of them once."""
         self._send, self._pid, self._said = send, os.getpid(), set()
         for feature in features.missed():
-            self.notice(feature.notice)
+            self.notice_once(feature.notice)
 
     def begin(self, cell: int) -> None:
         self.cell = cell
@@ -63,6 +63,9 @@ class Console(_host.Host):
             self._said.add(text)
             # The kernel drops a notice from a cell that has ended, but always says one from cell 0.
             self.send(m.Notice(m.printable(text), 0 if self.state in ("done", "failed") else self.cell))
+
+    def notice_once(self, text: str) -> None:
+        self.send(m.Notice(m.printable(text), once=True))
 
     def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
         self.send(m.Evidence(self.cell, key, value, if_same, if_different))
