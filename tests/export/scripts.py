@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import json
 import os
 import re
 import signal
@@ -9,8 +10,6 @@ import socket
 import subprocess
 import sys
 import textwrap
-
-import nbformat
 
 from nbddp._export.translate import command
 
@@ -28,8 +27,9 @@ IMPORTS = """
 
 
 def write_notebook(path, *sources):
-    cells = [nbformat.v4.new_code_cell(textwrap.dedent(source).strip("\n")) for source in sources]
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), path)
+    blank = {"cell_type": "code", "execution_count": None, "metadata": {}, "outputs": []}
+    cells = [blank | {"source": textwrap.dedent(source).strip("\n")} for source in sources]
+    path.write_text(json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
     return path
 
 

@@ -4,6 +4,7 @@ import textwrap
 
 import pytest
 
+from nbddp._export.translate import writer
 from nbddp._export.translate.notebook import Cell
 from nbddp._export.translate.plan import plan
 
@@ -150,3 +151,20 @@ def test_what_may_differ_from_the_notebook_is_said_with_its_cell(source, said):
     else:
         assert said in " ".join(steps[1].code.cell.notes)
     assert not steps[0].code.cell.notes
+
+
+@pytest.mark.parametrize(
+    "source, sets, text",
+    [
+        ("n = 0; m.n = d['a b'] = d[n] = 0", {"n", "m.n", "d['a\\x20b']", "d[:]"}, None),
+        ("m.reset(); d['a'].clear(); print(m)", {"m.reset()", "d['a'].clear()"}, None),
+        ("if m: n = 0  # why", set(), 'if m: n = 0; script.wrote("n")  # why'),
+        ("m.n = 0\nm = d", {"m"}, 'm.n = 0; script.wrote("m.n")\nm = d'),
+        ("for n in d: pass", set(), 'for n in d: script.wrote("n"); pass'),
+        ("for n in d:\n  if m: pass", set(), 'for n in d:\n  script.wrote("n")\n  if m: pass'),
+    ],
+)
+def test_a_write_is_named_where_it_is_sure_to_have_run(source, sets, text):
+    steps = planned("%%ddp\nn = m = d = rank", source, "%%ddp\nn, m, d")
+    assert steps[1].sets == sets
+    assert f"\n{text or source}\n" in writer.script([step.code.cell for step in steps], steps, "a.ipynb", "a.py")

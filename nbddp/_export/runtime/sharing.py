@@ -116,8 +116,10 @@ class Turn:
     def _scan(self, older: Collection[str]) -> tuple[Scan, set[Key]]:
         """Also returns the keys that only the `older` names lead to."""
         names = self.names | {key for key in self._table.entries if isinstance(key, str)}
-        first_bound = self._group.broadcast([*filter(names.union(older).__contains__, self._namespace)], self._leader)
-        in_order = dict.fromkeys([*first_bound, *sorted(names.union(older))])
+        wanted = names.union(older)
+        # In the order in which the leader first bound them, so that an object comes before its aliases.
+        bound = self._group.broadcast([name for name in self._namespace if name in wanted], self._leader)
+        in_order = [*bound, *sorted(wanted.difference(bound))]
         if not self._leads:
             names -= self._leaders_alone
         scan = Scan(self._table, next(self._epochs))

@@ -15,10 +15,13 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from nbddp._compat.pytorch.fsdp import is_fully_sharded
+from nbddp._compat.pytorch.modules import hook_tables
 from nbddp._errors import NbddpError
 from nbddp._export.runtime import holders
 from nbddp._export.runtime.holders import unwrapped
 from nbddp._objects.kinds import dtensors
+from nbddp._objects.kinds.attachments import frameworks_hooks
 
 
 class View:
@@ -105,27 +108,24 @@ class View:
                 "A plain cell of an exported script cannot use a FullyShardedDataParallel model. "
                 "Use it in a %%ddp cell, or shard it with fully_shard."
             )
-        if fsdp and isinstance(module, fsdp.FSDPModule):
+        if is_fully_sharded(module):
             module.reshard()
             self._undo.callback(setattr, module, "__class__", cls)
             module.__class__ = next(base for base in cls.__mro__[1:] if issubclass(base, torch.nn.Module))
-        for name, table in vars(module).items():
-            if name.endswith("_hooks") and isinstance(table, dict) and any(map(_communicates, table.values())):
-                self._undo.callback(_put_hooks_back, table, dict(table))
-                for key in [key for key, hook in table.items() if _communicates(hook)]:
-                    del table[key]
+        # All are found before any is removed, since a table of flags is judged by the hooks that it describes.
+        theirs = {name: frameworks_hooks(vars(module), name) for name in hook_tables() if vars(module).get(name)}
+        for name, hooks in theirs.items():
+            table = vars(module)[name]
+            self._undo.callback(_put_hooks_back, table, dict(table), hooks)
+            for key in hooks:
+                del table[key]
 
 
-def _put_hooks_back(table: dict[int, Any], before: dict[int, Any]) -> None:
+def _put_hooks_back(table: dict[int, Any], before: dict[int, Any], removed: dict[int, Any]) -> None:
     """In their old order, and ahead of those that plain cells have added."""
-    merged = before | table
+    merged = {key: hook for key, hook in before.items() if key in removed or key in table} | table
     table.clear()
     table.update(merged)
-
-
-def _communicates(hook: Any) -> bool:
-    hook = getattr(hook, "func", getattr(hook, "hook", hook))
-    return str(getattr(hook, "__module__", "")).startswith("torch.distributed")
 
 
 def _is_tensor(obj: Any) -> bool:
@@ -160,7 +160,7 @@ def _write_back(own: Any, twin: torch.Tensor) -> None:
 def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
     """State that a plain cell made for a twin goes where the parameter is."""
     for parameter, state in optimizer.state.items():
-        for key, value in state.items() if isinstance(parameter, torch.Tensor) else ():
-            if type(value) is torch.Tensor and key != "step":
+        for key, value in state.items():
+            if _is_tensor(parameter) and type(value) is torch.Tensor and key != "step":
                 sharded = dtensors.is_shard(parameter) and value.shape == parameter.shape
                 state[key] = dtensors.part_of(parameter, value) if sharded else value.to(parameter.device)

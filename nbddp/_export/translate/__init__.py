@@ -1,1 +1,1 @@
-"""Turns a notebook into a script, in the exporting process. Nothing here runs the notebook's code."""
+"""Writes a notebook as a script, in the exporting process. It runs none of the code, and never imports torch."""

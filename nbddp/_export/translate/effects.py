@@ -1,7 +1,7 @@
-"""What a piece of code visibly does beyond binding names: to objects, to its process and to files. Pure.
+"""What a piece of code visibly does beyond binding names: to objects, to its process and to files.
 
-It goes by the names of calls, so it is a guess. A missed change to an object is caught when the script runs, by
-`runtime.sharing`; a call that may change the process in unknown ways is listed so that the user can be told.
+Pure; used by the exporting process. It goes by the names of calls, so it is a guess. A missed change to an object is
+caught by a scan when the script runs. A call that may change the process in unknown ways is listed, to tell the user.
 """
 
 from __future__ import annotations
@@ -160,15 +160,12 @@ def _call(effects: Effects, call: ast.Call, guarded: bool, imports: Mapping[str,
 
 
 def _path_of(call: ast.Call, name: str, origin: str) -> set[str]:
-    if (
-        not origin
-        and name in ("write_text", "write_bytes", "mkdir", "touch", "open")
-        and isinstance(call.func, ast.Attribute)
-    ):
+    is_of_a_path = not origin and name in ("write_text", "write_bytes", "mkdir", "touch", "open")
+    if is_of_a_path and isinstance(call.func, ast.Attribute):
         places: list[ast.expr] = [call.func.value]
     else:
-        second = origin in ("torch.save", "joblib.dump") or name.startswith("copy") or name == "save_file"
-        places = call.args[second:][:1] or [word.value for word in call.keywords]
+        comes_second = origin in ("torch.save", "joblib.dump") or name.startswith("copy") or name == "save_file"
+        places = call.args[comes_second:][:1] or [word.value for word in call.keywords]
     return {word for place in places for word in words(place) | loaded(place)}
 
 

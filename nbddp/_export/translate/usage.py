@@ -1,6 +1,6 @@
-"""What each cell uses and changes, following the notebook's functions, classes and aliases. Pure.
+"""What each cell uses and changes, following the notebook's functions, classes and aliases.
 
-Reads err towards too many, since a cell that the ranks need must not be left to rank 0.
+Pure; used by the exporting process. Reads err towards too many: a cell that the ranks need must not be left to rank 0.
 """
 
 from __future__ import annotations

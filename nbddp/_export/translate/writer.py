@@ -1,4 +1,4 @@
-"""Writes the planned cells as a script. Pure. Each cell keeps its own text, under one line that places it."""
+"""Writes the planned cells as a script, in the exporting process. Each keeps its text, under a line that places it."""
 
 from __future__ import annotations
 
@@ -71,7 +71,8 @@ def _cell(step: Step, last: bool) -> str:
     body = replace_spans(source, [*((node, "pass") for node in _futures(step)), *calls])
     if not step.code.tree.body and step.place != "ddp":
         return "\n".join([f"# Cell {cell.number}", *notes, body])
-    title = commented(f"Cell {cell.number}: {place}{f', because {step.reason}' if step.reason else ''}")
+    because = f", because {step.reason}" if step.reason else ""
+    title = commented(f"Cell {cell.number}: {place}{because}")
     if _awaits(step):
         names = f"    global {', '.join(sorted(step.usage.writes))}\n" if step.usage.writes else ""
         body = f"async def _cell():\n{names}{indented(body)}\nasyncio.run(_cell())"
