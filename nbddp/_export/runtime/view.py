@@ -100,7 +100,7 @@ class View:
         elif holder.get(key) is module:
             holder[key] = wrapper
 
-    def _unshard(self, module: torch.nn.Module) -> None:
+    def _unshard(self, module: Any) -> None:
         """Take off the class and the hooks with which FSDP and tensor parallelism would communicate."""
         cls, fsdp = type(module), sys.modules.get("torch.distributed.fsdp")
         if fsdp and isinstance(module, fsdp.FullyShardedDataParallel):

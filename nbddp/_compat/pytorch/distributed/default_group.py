@@ -28,7 +28,7 @@ HIDING = Feature(
 )
 
 
-def kept() -> contextlib.AbstractContextManager[None]:
+def kept() -> contextlib.AbstractContextManager[object]:
     """Code pasted from a script makes and destroys the default group, which the later cells still need."""
     return KEEPING.patched(dict(zip(KEEPING.needs, (_init, _destroy), strict=True)))
 
