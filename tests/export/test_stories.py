@@ -10,8 +10,8 @@ from export import forking
 from export.scripts import export, world
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from state import test_oracle, test_ranks_values
-from state.stories import STORIES
+from variables import test_oracle, test_ranks_values
+from variables.stories import STORIES
 
 IMPORTS = """
 import os, random, time, nbddp, numpy as np, torch, torch.distributed as dist

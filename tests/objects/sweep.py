@@ -1,6 +1,6 @@
 """Sends real objects through cloudpickle and through nbddp, and prints, as JSON, where nbddp does worse.
 
-    cd tests && python -m state.sweep [--each N] PACKAGE ...
+    cd tests && python -m objects.sweep [--each N] PACKAGE ...
 
 It is a script because copying whatever a library holds leaves marks on the process, such as classes in registries.
 """
@@ -18,7 +18,7 @@ import types
 import warnings
 
 import cloudpickle
-from state.specimens import made_with
+from objects.specimens import made_with
 
 from nbddp._objects.buffers import blobs
 from nbddp._objects.origins import is_importable

@@ -9,8 +9,8 @@ import types
 from pathlib import Path
 
 import pytest
-from state import sweep
-from state.hinted import CASES, NEEDS, PRELUDE
+from objects import sweep
+from objects.hinted import CASES, NEEDS, PRELUDE
 
 import nbddp
 from nbddp._objects.buffers import blobs
@@ -38,7 +38,7 @@ def swept(folder, each, *packages):
     """How many objects were compared, the faults that no reason explains, and all the faults."""
     path = os.pathsep.join([str(Path(__file__).parents[1]), str(Path(nbddp.__file__).parents[1])])
     done = subprocess.run(
-        [sys.executable, "-m", "state.sweep", f"--each={each}", *packages],
+        [sys.executable, "-m", "objects.sweep", f"--each={each}", *packages],
         env={**os.environ, "PYTHONPATH": path, "HF_HUB_OFFLINE": "1"},
         cwd=folder,
         capture_output=True,

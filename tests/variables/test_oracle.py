@@ -6,7 +6,7 @@ import textwrap
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
-from state.stories import STORIES
+from variables.stories import STORIES
 
 RESET = """
 import random; torch.manual_seed(0); np.random.seed(0); random.seed(0)
