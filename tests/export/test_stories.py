@@ -229,12 +229,81 @@ globals().update(
             [({"val loss": 0}, 0, 0), ({"val loss": 0}, 0, 1)],
             id="writes that may not run",
         ),
+        pytest.param(
+            "pixels = np.frombuffer(bytes([rank] * 2), np.uint8); tail = pixels[1:]",
+            "seen = pixels.tolist(), tail.tolist()",
+            "seen, pixels.tolist(), tail.tolist()",
+            [(([0, 0], [0]), [0, 0], [0]), (([0, 0], [0]), [1, 1], [1])],
+            id="a read-only array",
+        ),
+        pytest.param(
+            "np.save(f'{rank}.npy', [rank]); mapped = torch.from_numpy(np.load(f'{rank}.npy', mmap_mode='r'))",
+            "seen = mapped.item()",
+            "seen, mapped.item()",
+            [(0, 0), (0, 1)],
+            id="a tensor over a read-only file",
+        ),
+        pytest.param(
+            "class Reader:\n    def __getstate__(self): return vars(self) | {'file': None}\n"
+            "reader = Reader(); reader.n, reader.file = rank, open('train.py')",
+            "seen = reader.n",
+            "seen, reader.n, reader.file.closed",
+            [(0, 0, False), (0, 1, False)],
+            id="what its state leaves out",
+        ),
+        pytest.param(
+            "import pandas as pd; table = pd.DataFrame({'n': np.arange(1 - rank)})",
+            "seen = len(table)",
+            "seen, len(table)",
+            [(1, 1), (1, 0)],
+            id="no bytes",
+        ),
+        pytest.param(
+            "import pandas as pd; table = pd.DataFrame({'n': [rank], 's': [str(rank)]}); column = table.n.to_numpy()",
+            "seen = len(table), column.item()",
+            "seen, table.values.tolist(), column.item()",
+            [((1, 0), [[0, "0"]], 0), ((1, 0), [[1, "1"]], 1)],
+            id="a table and its column",
+        ),
+        pytest.param(
+            "rows = [{'n': rank} for _ in range(6000)]",
+            "row = rows[7]",
+            "row, rows[7], rows[8]",
+            [({"n": 0},) * 3, ({"n": 0}, {"n": 1}, {"n": 1})],
+            id="a new alias of a member",
+        ),
+        pytest.param(
+            "import dataclasses; Id = dataclasses.make_dataclass('Id', ['n'], frozen=True); ids = {Id(Id(rank)): 5}",
+            "seen = ids[Id(Id(0))]",
+            "seen, ids[Id(Id(rank))]",
+            [(5, 5), (5, 5)],
+            id="a key that is hashed by value",
+        ),
     ],
 )
 def test_ranks_see_rank_0s_values_in_a_shared_cell_and_then_their_own(nb, made, plain, read, expected):
     nb.run(f"%%ddp\n{made}")
     nb.run(plain)
     assert nb.on_ranks(read) == expected
+
+
+def test_holders_that_a_later_shared_cell_reads_end_with_the_ranks_own(nb):
+    nb.run("%%ddp\nrows = [rank] * 3000; box = [rows]; data = np.arange(2 + rank); tail = data[1:]")
+    nb.run("first = rows[0], len(data)")
+    nb.run("second = box[0][0], len(tail)")
+    said = nb.on_ranks("first, second, box[0] is rows, rows[0], tail.base is data, len(tail)")
+    assert said == [((0, 2), (0, 1), True, rank, True, 1 + rank) for rank in range(2)]
+
+
+def test_set_up_that_cannot_be_patched_in_place_is_rank_0s(nb):
+    nb.run("""
+        import dataclasses
+        @dataclasses.dataclass(frozen=True)
+        class Id: text: bytes
+        noise = np.frombuffer(os.urandom(8), np.uint8); pair = (noise, 1); ids = {Id(noise.tobytes())}
+    """)
+    first, second = nb.on_ranks("noise.tolist(), pair[0] is noise, Id(noise.tobytes()) in ids")
+    assert first == second and first[1:] == (True, True)
 
 
 def test_what_every_rank_builds_alike_is_never_sent(nb):

@@ -17,7 +17,8 @@ from nbddp import _host
 from nbddp._objects import refusals
 from nbddp._objects.kinds.dtensors import is_shard
 from nbddp._objects.scan import Scan
-from nbddp._protocol.records import Key, Trait
+from nbddp._objects.table import Table
+from nbddp._protocol.records import Key, Kind, Trait
 
 #: Their objects hold descriptors, or ids of processes and threads. Pickle takes some, but each rank needs its own.
 _OF_ONE_PROCESS = (
@@ -47,6 +48,34 @@ def visit(scan: Scan, names: Collection[str], known: Iterable[Key] = ()) -> None
         for key in scan.visit(roots, avoid=fence):
             if isinstance(key, int):
                 scan.records[key] = scan.opaque(key, "it belongs to the process that made it")
+
+
+def ignore_new_aliases(scan: Scan, keys: Iterable[Key]) -> None:
+    """Put back the last record of those among `keys` that only seem to have changed.
+
+    A bulk container or a DataFrame holds a part in line until a scan meets that part by another path, and refers to it
+    from then on. Taken for a write, that would cost every rank its own value.
+    """
+    entries = scan.table.entries
+    for key in keys:
+        new, old = scan.records.get(key), entries[key].record if key in entries else None
+        if isinstance(key, str) or not (new and old) or set(new.refs).issubset(old.refs):
+            continue
+        as_then = Table(scan.table.namespace, in_notebook=False)
+        for known in entries.keys() & {key, *old.refs}:
+            as_then.put(known, entries[known])
+        again = Scan(as_then, 0, per_rank=[key])
+        again.visit([key], only=[key])
+        if again.records[key].same(old):
+            scan.records[key] = old
+            scan.sources.update(again.sources)
+
+
+def mark_read_only(scan: Scan) -> None:
+    """An array over another object's read-only memory, such as Arrow's or an image's, can only be made anew."""
+    for key, record in scan.records.items():
+        if record.kind is Kind.ARRAY and not (scan.objects[key].flags.writeable or scan.objects[key].flags.owndata):
+            record.traits |= Trait.FIXED
 
 
 def leave_unpicklable(scan: Scan) -> None:

@@ -129,6 +129,8 @@ class Turn:
         scanning.visit(scan, dict.fromkeys(name for name in in_order if name in names), known)
         of_this_turn = set(scan.records)
         scanning.visit(scan, dict.fromkeys(name for name in in_order if name in older))
+        scanning.ignore_new_aliases(scan, self._ledger.per_rank if self._leads else self._follower.own_keys)
+        scanning.mark_read_only(scan)
         scanning.leave_unpicklable(scan)
         return scan, scan.records.keys() - of_this_turn
 
