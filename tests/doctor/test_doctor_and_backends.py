@@ -1,6 +1,9 @@
 """The doctor on a healthy CPU machine, and a backend that the notebook registers."""
 
+import pytest
 
+
+@pytest.mark.slow
 def test_the_doctor_passes_and_leaves_the_notebook_as_it_was(nb):
     nb.run("%%ddp\nmine = rank")
     state = "hash(bytes(torch.get_rng_state().tolist())), hash(str(sorted(os.environ.items())))"

@@ -38,6 +38,7 @@ def counts(summary):
     return tuple(map(int, re.match(r"(\d+) of (\d+) ", summary.text).groups()))
 
 
+@pytest.mark.slow
 def test_a_name_that_torch_has_lost_is_listed_with_what_the_user_loses(findings_after):
     before = set(sys.modules)
     summary, *failed = findings_after("import torch; print('noise'); del torch._tensor_str.PRINT_OPTS")

@@ -37,6 +37,7 @@ def install_smddp(folder, source=SMDDP):
     (package / "torch_smddp.py").write_text(source)
 
 
+@pytest.mark.slow
 def test_a_sagemaker_job_under_mpi_uses_smddp(tmp_path):
     export(tmp_path, *TRAINING)
     install_smddp(tmp_path)

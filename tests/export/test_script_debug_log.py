@@ -2,9 +2,11 @@
 
 import re
 
+import pytest
 from export.scripts import IMPORTS, Run, export, world
 
 
+@pytest.mark.slow
 def test_all_ranks_append_to_the_file_that_the_environment_names(tmp_path):
     export(tmp_path, IMPORTS, "%%ddp\nimport logging\nlogging.getLogger('nbddp.test').debug('from %d', rank)")
     run = Run(tmp_path, [env | {"NBDDP_LOG_FILE": "debug.log"} for env in world(2)]).checked()

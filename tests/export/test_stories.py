@@ -145,10 +145,10 @@ def test_a_story_ends_as_it_does_without_nbddp(launch, tmp_path, name):
     assert_transparent(launch, tmp_path, cells, " ".join(result.split()))
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
-def test_random_notebooks(launch, tmp_path, examples):
-    @seed(examples)
-    @settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@pytest.mark.slow
+def test_random_notebooks(launch, tmp_path):
+    @seed(40)
+    @settings(max_examples=40, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(test_oracle.CELLS, min_size=4, max_size=12))
     def check(cells):
         result = "flat([a, b, c, model.weight, model.bias], {})"

@@ -24,7 +24,7 @@ TRAINING = """
 """
 
 
-@pytest.mark.parametrize("start_method", ["fork", "spawn"])
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_ddp_training_matches_one_process(nb, start_method):
     nb.run(f"%config DDPMagics.start_method = {start_method!r}")
     nb.run(TRAINING)

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 #: For every process but the kernel. One name is missed in the fork server, and one only by a rank that needs it.
 SITE = """
 import sys
@@ -11,6 +13,7 @@ if any(part.startswith("nbddp._rank") for part in sys.orig_argv):
 """
 
 
+@pytest.mark.slow
 def test_each_missing_name_costs_one_notice(open_notebook, tmp_path):
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text(SITE)

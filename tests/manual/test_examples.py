@@ -31,6 +31,7 @@ def accuracy_in(output):
     return float(re.search(r"accuracy: ([\d.]+)", output)[1])
 
 
+@pytest.mark.slow
 def test_the_readmes_first_example_trains_in_ten_lines(open_notebook):
     nb = open_notebook(extension=False, imports=False)
     nb.run(SETUP)
@@ -38,6 +39,7 @@ def test_the_readmes_first_example_trains_in_ten_lines(open_notebook):
     assert nb.value("(model.weight - 1).abs().max().item()") < 0.01
 
 
+@pytest.mark.slow
 def test_the_readmes_launch_example_can_be_pasted_at_the_prompt(tmp_path):
     assert len(LAUNCH.splitlines()) <= 10
     assert (

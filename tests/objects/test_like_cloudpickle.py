@@ -51,6 +51,7 @@ def swept(folder, each, *packages):
     return result["compared"], unexplained, result["faults"]
 
 
+@pytest.mark.slow
 def test_the_objects_of_the_standard_library_and_the_numeric_ones(tmp_path):
     packages = "stdlib typing_extensions IPython numpy.typing pandas torch sklearn.ensemble sklearn.pipeline"
     compared, unexplained, faults = swept(tmp_path, 3, *packages.split())

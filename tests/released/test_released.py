@@ -68,6 +68,7 @@ def test_the_exported_script_uses_the_whole_interface(release):
             assert [p for p, _, default in parameters if default and f"{p}=" not in calls] == [], name
 
 
+@pytest.mark.slow
 def test_the_exported_script_gives_what_it_gave(release, tmp_path):
     environment = specimens.environment(Path(nbddp.__file__).parents[1])
     command = [*specimens.TORCHRUN, release / "exported.py"]

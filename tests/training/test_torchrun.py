@@ -52,6 +52,7 @@ def run(tmp_path, mode):
     assert done.stdout.count("matched") == 2 and "nbddp:" not in done.stderr
 
 
+@pytest.mark.slow
 def test_the_helpers_initialise_the_group_and_match_one_process(tmp_path):
     run(tmp_path, "plain")
 

@@ -90,10 +90,11 @@ BODIES = st.lists(STATEMENTS, min_size=1, max_size=4).map(lambda lines: "\n".joi
 CELLS = st.one_of(BODIES, BODIES.map("%%ddp\n{}".format), BODIES.map("%%ddp\n{} ".format), st.just("%ddp restart"))
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=[pytest.mark.slow, pytest.mark.timeout(900)])])
-def test_random_notebooks(nb, examples):
-    @seed(examples)
-    @settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_random_notebooks(nb):
+    @seed(150)
+    @settings(max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(st.lists(CELLS, min_size=4, max_size=12))
     def check(cells):
         assert_transparent(nb, [SETUP, *cells], "flat([a, b, c, model.weight, model.bias], {})")
