@@ -1,5 +1,6 @@
 """Errors, crashes, deadlocks and the stop button: what is said, and what is kept."""
 
+import contextlib
 import os
 import signal
 
@@ -241,15 +242,35 @@ def test_a_rank_killed_a_moment_before_a_cell_does_not_fail_it(nb):
         assert "rank 1 was killed by SIGKILL between cells" in cell.notices
 
 
+def running(nb, module, but):
+    found = []
+    for process in nb.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if f"nbddp.{module}" in process.cmdline() and process.pid not in but:
+                found.append(process.pid)
+    return found
+
+
+def has_ended(pid):
+    """A process shows as a zombie once its main thread has ended, but its last thread closes its sockets."""
+    try:
+        process = psutil.Process(pid)
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
 @pytest.mark.parametrize(
     ("victim", "word"), [("rank", "rank 1"), ("_rank.fork_server", "fork server"), ("_node.supervisor", "supervisor")]
 )
 def test_a_process_that_dies_between_cells_is_replaced(nb, victim, word):
     nb.run("%%ddp\nmine = torch.full((100_000,), rank)")
     ranks = nb.on_ranks("os.getpid()")
-    others = [p.pid for p in nb.processes() if f"nbddp.{victim}" in p.cmdline() and p.pid not in ranks]
-    os.kill(pid := ranks[1] if victim == "rank" else others[0], signal.SIGKILL)
-    wait_until(lambda: not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
+    pid = ranks[1] if victim == "rank" else running(nb, victim, but=ranks)[0]
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: has_ended(pid))
+    if victim == "_rank.fork_server":  # a warm cell does not need one, so it does not wait to hear of this
+        wait_until(lambda: running(nb, victim, but=ranks))
     cell = nb.run("%%ddp\ndist.barrier(); print(int(mine[-1]))")
     assert word in cell.notices and "[rank 1] 1" in cell.said
     assert victim == "_node.supervisor" or nb.on_ranks("os.getpid()")[0] == ranks[0]
