@@ -1,7 +1,7 @@
 import pytest
 from kernel import Notebook
 
-pytest_plugins = ["plugins.skips", "plugins.tiers"]
+pytest_plugins = ["plugins.simulated_machines", "plugins.skips", "plugins.tiers"]
 
 IMPORTS = """
 import os, time, numpy as np, torch, torch.distributed as dist
