@@ -139,6 +139,7 @@ class Interrupts:
     def _raise(self, frame: Any) -> None:
         if not self._open:
             return
+        frame = _below_handlers(frame)
         if not is_updating(frame):
             if self._put_off >= _MOST_PUT_OFF or not _is_switching_modes(frame):
                 self._settle_and_raise()
@@ -194,6 +195,14 @@ def involves(error: BaseException | None, kinds: Any) -> bool:
 
 def _is_cleaning_up() -> bool:
     return involves(sys.exc_info()[1], KeyboardInterrupt)
+
+
+def _below_handlers(frame: Any) -> Any:
+    """The code that a stop would land in. A handler may itself be interrupted, by the retry that it has just set up."""
+    for caller, _ in traceback.walk_stack(frame) if frame else ():
+        if caller.f_globals is globals():
+            frame = caller.f_back
+    return frame
 
 
 def _is_switching_modes(frame: Any) -> bool:

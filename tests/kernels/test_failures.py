@@ -105,6 +105,28 @@ def test_a_stop_in_a_blocked_collective_leaves_no_mode_switched_on(nb, blocked):
     assert [nb.value(modes), *nb.on_ranks(modes)] == [(True, False)] * 3
 
 
+def test_a_stop_that_is_retried_inside_its_own_handler_leaves_no_mode_switched_on(nb):
+    """As on a busy machine, the timer of the retry fires before the handler that started it has returned."""
+    code = """%%ddp
+import signal, threading
+def start_late(timer):
+    del threading.Timer.start
+    timer.start()
+    timer.join()
+class Stopped(torch.no_grad):
+    def __exit__(self, *error):
+        threading.Timer.start = start_late
+        signal.raise_signal(signal.SIGINT)
+        super().__exit__(*error)
+if rank == 0:
+    with Stopped():
+        pass
+    time.sleep(600)
+"""
+    assert "KeyboardInterrupt" in nb.fail(code, timeout=30).said
+    assert [nb.value("torch.is_grad_enabled()"), *nb.on_ranks("torch.is_grad_enabled()")] == [True] * 3
+
+
 @pytest.mark.jupyter
 def test_stop_works_during_start_up(open_notebook, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
