@@ -2,12 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Most tests wait for kernels, ranks and deadlines, so there are more workers than the two cores that CI has.
 WORKERS ?= 3
-PYTEST := $(BIN)/python -m pytest -q --ignore tests/gpu
+PYTEST := $(BIN)/python -m pytest -q --ignore tests/gpu --ignore tests/libraries
 CUDA_PYTHON := $(CURDIR)/.venv-cuda/bin/python
+FRAMEWORKS_PYTHON := $(CURDIR)/.venv-frameworks/bin/python
 HAS_GPU := $(CUDA_PYTHON) -c "import torch; exit(not torch.cuda.is_available())"
 SIMULATED := PYTHON=$(CUDA_PYTHON) tests/gpusim/run
 
-.PHONY: demo lab test test-all test-slow test-floors test-gpu prepare-gpu lint bench
+.PHONY: demo lab test test-all test-slow test-floors test-gpu prepare-gpu test-frameworks lint bench
 
 demo: .venv/.has-demo
 	$(BIN)/python notebooks/run.py notebooks/01-quickstart.ipynb
@@ -41,6 +42,10 @@ test-gpu: .venv-cuda/.ready
 prepare-gpu: .venv-cuda/.ready
 	$(HAS_GPU) || $(SIMULATED) true
 
+# The libraries that are too heavy for CI's hour.
+test-frameworks: .venv-frameworks/.ready
+	$(FRAMEWORKS_PYTHON) -m pytest -q -n 2 --dist loadfile tests/libraries --durations 15
+
 # mypy reads the frameworks' own types.
 lint: .venv/.has-test-all
 	$(BIN)/ruff check .
@@ -65,6 +70,12 @@ $(BIN)/python:
 .venv-cuda/.ready: pyproject.toml constraints-cuda.txt
 	$(PYTHON) -m venv .venv-cuda
 	$(CUDA_PYTHON) -m pip install -q -c constraints-cuda.txt -e ".[test-gpu]"
+	touch $@
+
+# On torch's CUDA build, which PyPI's torchvision needs even where there is no GPU.
+.venv-frameworks/.ready: pyproject.toml constraints-cuda.txt
+	$(PYTHON) -m venv .venv-frameworks
+	$(FRAMEWORKS_PYTHON) -m pip install -q -c constraints-cuda.txt -e ".[test-frameworks]"
 	touch $@
 
 .venv/floors: constraints-floors.txt | $(BIN)/python
