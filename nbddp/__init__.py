@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from nbddp._kernel.api import launch, per_rank
     from nbddp._objects.shared_data import share
     from nbddp._training.collectives.operations import first, gather, mean, sync
+    from nbddp._training.collectives.saving import barrier, save
     from nbddp._training.data.shards import shard
     from nbddp._training.global_rank import local_rank, rank, world_size
     from nbddp._training.metrics import history, log
@@ -27,6 +28,7 @@ _objects.extensions.append("nbddp._integrations.registry")
 
 __all__ = [
     "RankError",
+    "barrier",
     "device",
     "first",
     "gather",
@@ -38,6 +40,7 @@ __all__ = [
     "per_rank",
     "prepare",
     "rank",
+    "save",
     "shard",
     "share",
     "sync",
@@ -48,6 +51,7 @@ _HOMES = {
     "_kernel.api": ("launch", "per_rank"),
     "_objects.shared_data": ("share",),
     "_training.collectives.operations": ("first", "gather", "mean", "sync"),
+    "_training.collectives.saving": ("barrier", "save"),
     "_training.metrics": ("history", "log"),
     "_training.global_rank": ("local_rank", "rank", "world_size"),
     "_training.prepare": ("prepare",),

@@ -31,5 +31,8 @@ class Host:
     def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
         """Give a notice, or none, once every rank has offered its `value` for `key`. It never waits for a rank."""
 
+    def append_to_log(self, path: str, text: str) -> None:
+        """From a rank on another machine: add lines to one of the notebook's log files."""
+
 
 current = Host()

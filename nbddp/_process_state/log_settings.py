@@ -1,16 +1,22 @@
 """Reads the notebook's loggers and warning filters, and sets a rank's to match. Two rows of the setting table.
 
-A rank keeps the handlers that it or a library added: only those that came from the notebook are ever replaced.
+A rank keeps the handlers that it or a library added: only those that came from the notebook are ever replaced. Its
+lines in the notebook's log files begin as its printed ones do, and reach those files from another machine too.
 """
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import os
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from nbddp import _host
 from nbddp._objects.origins import is_library
+from nbddp._protocol.shipping import MODULES_FOLDER
 
 _installed: list[tuple[logging.Logger, logging.Handler]] = []
 
@@ -78,19 +84,70 @@ def set_loggers(_: Any, wanted: dict[str, _Logger]) -> None:
         for described in handlers:
             try:
                 _install(logger, described)
-            except OSError as error:  # on another machine, the folder may not be there; the others still hold
+            except OSError as error:  # the folder may be gone; the others still hold
                 unopened = error
     if unopened:
         raise unopened
 
 
 def _install(logger: logging.Logger, described: _Handler) -> None:
-    stream = {"stdout": sys.stdout, "stderr": sys.stderr}.get(described.target)
-    handler = logging.StreamHandler(stream) if stream else logging.FileHandler(described.target)
+    if any(own and own.target == described.target for own in map(_describe, logger.handlers)):
+        return  # a script's ranks have run the cell that added it
+    handler: logging.Handler
+    if stream := {"stdout": sys.stdout, "stderr": sys.stderr}.get(described.target):
+        handler = logging.StreamHandler(stream)
+    else:
+        on_another_machine = MODULES_FOLDER in os.environ
+        handler = _ToNotebook(described.target) if on_another_machine else logging.FileHandler(described.target)
+        _label(handler)
     handler.setLevel(described.level)
     handler.setFormatter(described.formatter)
     logger.addHandler(handler)
     _installed.append((logger, handler))
+
+
+class _ToNotebook(logging.Handler):
+    def __init__(self, path: str) -> None:
+        super().__init__()
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            _host.current.append_to_log(self._path, self.format(record))
+        except Exception:  # as every handler does, for a message that cannot be formatted
+            self.handleError(record)
+
+
+def append(path: str, text: str) -> None:
+    """In the kernel, for a rank on another machine. Only a file that the notebook logs to is written."""
+    if any(handler.baseFilename == path for handler in _file_handlers()):
+        with contextlib.suppress(OSError), open(path, "a", encoding="utf-8") as file:
+            file.write(text + "\n")
+
+
+@contextlib.contextmanager
+def labelling_new_files() -> Iterator[None]:
+    """Around a plain cell of an exported script, whose log files are the notebook's."""
+    before = _file_handlers()
+    yield
+    for handler in _file_handlers() - before:
+        _label(handler)
+
+
+def _file_handlers() -> set[logging.FileHandler]:
+    known = [logging.root, *logging.root.manager.loggerDict.values()]
+    handlers = (handler for logger in known for handler in getattr(logger, "handlers", ()))
+    return {handler for handler in handlers if isinstance(handler, logging.FileHandler)}
+
+
+def _label(handler: logging.Handler) -> None:
+    vars(handler).setdefault("format", functools.partial(_labelled, handler.format))
+
+
+def _labelled(formatted: Callable[[logging.LogRecord], str], record: logging.LogRecord) -> str:
+    rank, size = os.environ.get("RANK", "0"), os.environ.get("WORLD_SIZE", "1")
+    label = "" if (rank, size) == ("0", "1") else f"[rank {rank}] "
+    return label + formatted(record).replace("\n", f"\n{label}")
 
 
 def _is_builtin(warning_filter: Any) -> bool:

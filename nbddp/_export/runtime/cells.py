@@ -29,6 +29,7 @@ from nbddp._export.runtime.sharing import Turn
 from nbddp._export.runtime.view import View
 from nbddp._integrations import registry as frameworks
 from nbddp._objects.table import UNBOUND
+from nbddp._process_state import log_settings
 from nbddp._training import cell_boundary, global_rank, metrics, world
 
 _log = logging.getLogger(__name__)
@@ -74,6 +75,7 @@ class Cells:
         self._end_cell(more_training=place == "shared")
         self._bring(uses, lend=place != "rank_0")
         _log.debug("a plain cell (%s) begins, and uses %s", place, uses)
+        self._cell.enter_context(log_settings.labelling_new_files())
         self._cell.enter_context(self._plain_cell(place == "shared", sets, in_turn))
         return place == "shared" or (self._group.local_rank if place == "node" else self._group.rank) == 0
 

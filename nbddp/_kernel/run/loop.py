@@ -18,6 +18,7 @@ from nbddp._kernel.run.places import place_of
 from nbddp._kernel.run.progress import Board, RowState
 from nbddp._kernel.run.prompts import Prompts
 from nbddp._kernel.run.state_machine import Machine
+from nbddp._process_state import log_settings
 from nbddp._protocol import messages as m
 
 _log = logging.getLogger(__name__)
@@ -131,6 +132,8 @@ class Loop:
                 self._pool.nodes.say(message.text)
             case m.Evidence():
                 self._compare(event.ranks[0], message)
+            case m.Logged():
+                log_settings.append(message.path, message.text)
             case m.Display():
                 self._emit(events.Displayed(event.ranks[0], message, now))
             case m.Need():

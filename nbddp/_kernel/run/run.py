@@ -28,6 +28,7 @@ from nbddp._kernel.variables import Delivery, Inputs
 from nbddp._protocol import messages as m
 from nbddp._protocol.records import Key
 from nbddp._training import metrics
+from nbddp._training.guards import same_file
 
 _log = logging.getLogger(__name__)
 State = Literal["ready", "running", "ended", "collected"]
@@ -126,6 +127,8 @@ class Run:
         if result.mismatch or wrapper_stopped or not machine.groups_intact:
             self._pool.joined = False
         self._keep_curves(result)
+        if clash := same_file.notice(result.evidence):
+            self._pool.nodes.say(clash)
         try:
             self._take_results(result)
         except NbddpError as error:

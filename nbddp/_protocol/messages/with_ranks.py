@@ -218,6 +218,13 @@ class Evidence(Message):
     if_different: str = ""
 
 
+class Logged(Message):
+    """From another machine: lines for one of the notebook's log files."""
+
+    path: str
+    text: str
+
+
 class AtBreakpoint(Message):
     """At a breakpoint. The rank waits for an `Answer` that says whether it gets the prompt."""
 

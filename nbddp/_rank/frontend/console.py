@@ -70,6 +70,9 @@ class Console(_host.Host):
     def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
         self.send(m.Evidence(self.cell, key, value, if_same, if_different))
 
+    def append_to_log(self, path: str, text: str) -> None:
+        self.send(m.Logged(m.printable(path), m.printable(text)))
+
     def display(self, kind: Any, data: dict[str, Any], metadata: dict[str, Any], display_id: str = "") -> None:
         if not self.connected:
             print(data.get("text/plain", ""), file=sys.stderr if kind == "warning" else sys.stdout)

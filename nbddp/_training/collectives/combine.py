@@ -18,10 +18,11 @@ import torch
 
 from nbddp._training import pytrees
 from nbddp._training.collectives.differentiable import all_reduce_gradient
-from nbddp._training.collectives.exchange import by_rank
+from nbddp._training.collectives.exchange import by_rank, is_dataset
 
-_ROWS = ("a tensor", "an array", "a DataFrame", "a Series", "a list")
-_OTHER = "a single value"
+_DATASET, _OTHER = "a Hugging Face dataset", "a single value"
+_ROWS = ("a tensor", "an array", "a DataFrame", "a Series", "a list", _DATASET)
+_SAME_STRUCTURE = "Pass the same structure on every rank, with empty lists or tensors where a rank has nothing."
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,11 @@ class Place:
     def inside(self, key: object) -> Place:
         return replace(self, path=f"{self.path}[{key!r}]")
 
-    def refuse(self, what: str, found: Sequence[object], ranks: Sequence[int] | None = None) -> NoReturn:
+    def refuse(
+        self, what: str, found: Sequence[object], ranks: Sequence[int] | None = None, cure: str = _SAME_STRUCTURE
+    ) -> NoReturn:
         raise ValueError(
-            f"{self.caller}: the {what} of {self.path} differs between ranks ({by_rank(found, ranks)}). "
-            "Pass the same structure on every rank, with empty lists or tensors where a rank has nothing."
+            f"{self.caller}: the {what} of {self.path} differs between ranks ({by_rank(found, ranks)}). {cure}"
         )
 
 
@@ -49,6 +51,8 @@ def concatenated(values: list[Any], place: Place) -> Any:
     if all(kind in _ROWS for kind in kinds):
         # What a rank with an empty shard passes has whatever type, dtype and shape its code had to hand.
         ranks = [rank for rank, value in enumerate(values) if len(value)]
+        if not ranks and _DATASET in kinds:
+            return values[kinds.index(_DATASET)]
         if not ranks:
             return max(values, key=lambda value: getattr(value, "ndim", 0))[:0]
         if len({kinds[rank] for rank in ranks}) == 1:
@@ -76,7 +80,8 @@ def averaged(values: list[Any], weights: list[float], place: Place) -> Any:
         like, columns = _columns(values, ranks, place)
         return pytrees.rebuilt(like, [averaged(column, weights, place.inside(key)) for key, column in columns])
     for rank, value in zip(ranks, counted, strict=True):
-        if kinds[0] == _OTHER and not isinstance(value, (numbers.Complex, np.bool_, np.ndarray, torch.Tensor)):
+        is_number = isinstance(value, (numbers.Complex, np.bool_, np.ndarray, torch.Tensor))
+        if kinds[0] in (_OTHER, _DATASET) and not is_number:
             raise TypeError(
                 f"{place.caller}: {place.path} is {_describe(value)} on rank {rank}, which has no mean. "
                 "Pass numbers, tensors or arrays, or use nbddp.gather."
@@ -127,7 +132,16 @@ def _join_rows(kind: str, values: list[Any], ranks: Sequence[int], place: Place)
         # Frames built on each rank all count from 0. Any other index carries meaning, and is kept.
         fresh = all(part.index.name is None and part.index.equals(pandas.RangeIndex(len(part))) for part in parts)
         return pandas.concat(parts, ignore_index=fresh)
-    _same("shape after the first dimension", [tuple(part.shape[1:]) for part in parts], ranks, place)
+    if kind == _DATASET:
+        _same("list of columns", [sorted(part.column_names) for part in parts], ranks, place)
+        return sys.modules["datasets"].concatenate_datasets(parts)
+    shapes = [tuple(part.shape[1:]) for part in parts]
+    if len(set(shapes)) > 1:
+        cure = (
+            f"Gather them as a list: list({place.path}) in its place gives all the rows, and [{place.path}] one item "
+            "for each rank. Or pad them to one shape."
+        )
+        place.refuse("shape after the first dimension", shapes, ranks, cure)
     if kind == "an array":
         _same("dtype", ["str" if part.dtype.kind in "US" else part.dtype for part in parts], ranks, place)
         masked = any(isinstance(part, np.ma.MaskedArray) for part in parts)
@@ -185,6 +199,8 @@ def _kind(value: Any) -> str:
         return "a tensor" if isinstance(value, torch.Tensor) else "an array"
     if pandas and isinstance(value, (pandas.DataFrame, pandas.Series)):
         return "a DataFrame" if isinstance(value, pandas.DataFrame) else "a Series"
+    if is_dataset(value):
+        return _DATASET
     if isinstance(value, list):
         return "a list"
     if isinstance(value, Mapping):

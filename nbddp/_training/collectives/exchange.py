@@ -11,6 +11,7 @@ import io
 import math
 import pickle
 import struct
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -120,6 +121,11 @@ def group_for(tensor: torch.Tensor) -> dist.ProcessGroup | None:
     return world.cpu_group() if tensor.device.type == "cpu" else None
 
 
+def is_dataset(value: Any) -> bool:
+    """Whether it is one of Hugging Face's."""
+    return isinstance(value, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
+
+
 def _as_tensor(data: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
@@ -184,18 +190,34 @@ def _rebuild_tensor(data: Any, dtype: torch.dtype | None, shape: Any, on_device:
     return (tensor.to(world.device()) if on_device else tensor).requires_grad_(in_graph)
 
 
+def _reduce_dataset(dataset: Any) -> Any:
+    """Its own pickle names cache files, which another machine lacks, and which may go when their rank does."""
+    rows = dataset.with_format("arrow")[:].combine_chunks()
+    return _rebuild_dataset, (type(dataset), rows, dataset.info, dataset.split, dataset.format)
+
+
+def _rebuild_dataset(cls: Any, rows: Any, info: Any, split: Any, shown: dict[str, Any]) -> Any:
+    dataset = cls(rows, info, split)
+    dataset.set_format(shown["type"], shown["columns"], shown["output_all_columns"], **shown["format_kwargs"])
+    return dataset
+
+
+def _reduce(obj: Any) -> Any:
+    return _reduce_dataset(obj) if is_dataset(obj) else _reduce_tensor(obj)
+
+
 class _ByName(pickle.Pickler):
     on_gpu: _GpuTensors
 
     def reducer_override(self, obj: Any) -> Any:
-        return self.on_gpu.take(obj) or _reduce_tensor(obj)
+        return self.on_gpu.take(obj) or _reduce(obj)
 
 
 class _ByValue(cloudpickle.Pickler):  # type: ignore[misc]
     on_gpu: _GpuTensors
 
     def reducer_override(self, obj: Any) -> Any:
-        reduced = self.on_gpu.take(obj) or _reduce_tensor(obj)
+        reduced = self.on_gpu.take(obj) or _reduce(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 

@@ -16,6 +16,7 @@ from nbddp._errors import NbddpError
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.collectives import combine, module_checks
 from nbddp._training.collectives.exchange import agreed, exchange, group_for, refusing
+from nbddp._training.guards.same_file import excused
 
 _inside_first: list[bool] = []  # `per_node` of each block that this rank is in, ahead of the others
 
@@ -23,9 +24,9 @@ _inside_first: list[bool] = []  # `per_node` of each block that this rank is in,
 def gather(value: Any) -> Any:
     """Combine every rank's `value`, in rank order. Every rank gets the result.
 
-    Tensors, arrays, DataFrames and lists are concatenated, and may differ in length or be empty. Dicts and tuples
-    are gathered item by item. Scalar tensors are stacked. Anything else becomes a list with one item per rank.
-    Gradients flow back through a tensor that requires them on every rank.
+    Tensors, arrays, DataFrames, Hugging Face datasets and lists are concatenated, and may differ in length or be empty.
+    Dicts and tuples are gathered item by item. Scalar tensors are stacked. Anything else becomes a list with one item
+    per rank. Gradients flow back through a tensor that requires them on every rank.
     """
     values = exchange("nbddp.gather", value)
     share = batch_shares.in_use()
@@ -102,7 +103,7 @@ def first(per_node: bool = True) -> Iterator[None]:
         _meet()
     _inside_first.append(per_node)
     try:
-        with refusing("inside `with nbddp.first():` the ranks take turns. Move it out of the block."):
+        with refusing("inside `with nbddp.first():` the ranks take turns. Move it out of the block."), excused():
             yield
     except Exception as error:
         if ahead:
