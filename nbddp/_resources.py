@@ -73,6 +73,11 @@ def allow_many_files() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def most_open_files() -> int:
+    limit = os.sysconf("SC_OPEN_MAX")
+    return limit if limit > 0 else 65536
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text()

@@ -30,7 +30,6 @@ class _Row(NamedTuple):
     kinds: tuple[Kind, ...] = ()
     #: The classes whose instances it describes, each as "module:Class".
     classes: tuple[str, ...] = ()
-    subclasses_too: bool = True
 
 
 #: A class goes to the first row that takes it.
@@ -43,7 +42,11 @@ _KINDS = (
     _Row("code:FUNCTION", (Kind.FUNCTION,)),
     _Row("code:CLASS", (Kind.CLASS,), ("builtins:type",)),
     _Row("code:CELL", (Kind.CELL,), ("types:CellType",)),
-    _Row("arrays:ARRAY", (Kind.ARRAY, Kind.VIEW), ("numpy:ndarray", "numpy:memmap"), subclasses_too=False),
+    _Row("arrays:ARRAY", (Kind.ARRAY, Kind.VIEW), ("numpy:ndarray",)),
+    _Row("arrays:ARCHIVE", classes=("numpy.lib.npyio:NpzFile",)),
+    _Row("caches:CONTENTS", classes=("nbddp._objects.kinds.caches:Contents",)),
+    _Row("pytorch.torchscript:PROGRAM", classes=("torch.jit:ScriptModule", "torch.jit:ScriptFunction")),
+    _Row("pytorch.custom_ops:OP", classes=("torch.library:CustomOpDef",)),
     _Row("dtensors:SHARD", (Kind.SHARD,)),
     _Row("tensors:TENSOR", (Kind.TENSOR,), ("torch:Tensor",)),
     _Row("tensors:STORAGE", (Kind.STORAGE,), ("torch:UntypedStorage",)),
@@ -102,7 +105,7 @@ def for_class(cls: type) -> Handler:
                 return _registered[name]
     for (module, name), row in _BY_CLASS:
         stock = getattr(sys.modules.get(module), name, None)  # until its module is imported, it has no instances
-        if stock is not None and (cls is stock or (row.subclasses_too and issubclass(cls, stock))):
+        if stock is not None and issubclass(cls, stock) and _handler(row.handler).takes(cls):
             return _handler(row.handler)
     return instances.OBJECT
 

@@ -17,6 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 _NBDDP = os.path.dirname(os.path.dirname(__file__))
 
@@ -92,7 +94,23 @@ class _Nameless:
 home_of_nameless = _Nameless().home_of
 
 
+def goes_by_value(module_name: str) -> bool:
+    """Whether it, or a package above it, has been given to cloudpickle's `register_pickle_by_value`."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    return bool(registered) and any(f"{module_name}.".startswith(f"{name}.") for name in registered)
+
+
+def module_by_value(name: str) -> types.ModuleType:
+    """This side's counterpart of such a module, which gets its contents as they arrive. Its file is never needed."""
+    module = sys.modules.setdefault(name, types.ModuleType(name))
+    vars(module).setdefault("__builtins__", __builtins__)
+    cloudpickle.register_pickle_by_value(module)
+    return module
+
+
 def imported_as(module: Any) -> str | None:
+    if goes_by_value(str(module.__name__)):
+        return None
     if sys.modules.get(name := str(module.__name__)) is module:
         return name
     return next((key for key, value in list(sys.modules.items()) if value is module), None)
@@ -111,7 +129,7 @@ def is_importable(obj: Any, qualname: str | None = None, module: object = None) 
     """Whether another process would find this very function or class by importing its module."""
     module = module or getattr(obj, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
-    if found is None:
+    if found is None or goes_by_value(str(module)):
         return False
     for part in (qualname or name_of(obj)).split("."):
         found = getattr(found, part, None)

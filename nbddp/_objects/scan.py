@@ -7,11 +7,14 @@ recurses, so the depth of the data does not matter.
 from __future__ import annotations
 
 import bisect
+import functools
 import importlib
 import linecache
 import logging
 import pickle
 import sys
+import threading
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Collection, Container, Iterable
@@ -27,6 +30,7 @@ from nbddp._objects.encoder import Encoder
 from nbddp._objects.kinds.base import Handler, Parts, indexed
 from nbddp._objects.kinds.bulk import collector_paused
 from nbddp._objects.names import Names
+from nbddp._objects.origins import is_library_file
 from nbddp._objects.stand_ins import Remote
 from nbddp._objects.table import UNBOUND, Entry, Table
 from nbddp._protocol.messages import printable
@@ -43,8 +47,14 @@ class TooLarge(NbddpError):
 
 
 class Scan:
-    def __init__(self, table: Table, epoch: int, skip: Collection[Key] = (), per_rank: Collection[Key] = ()) -> None:
-        """`epoch` makes new keys unique. Keys in `skip` count as unchanged; those in `per_rank` differ by rank."""
+    def __init__(
+        self, table: Table, epoch: int, skip: Collection[Key] = (), per_rank: Collection[Key] = (), trial: bool = False
+    ) -> None:
+        """`epoch` makes new keys unique. Keys in `skip` count as unchanged; those in `per_rank` differ by rank.
+
+        Nothing of a `trial` is ever sent.
+        """
+        self._trial = trial
         self.table, self._epoch, self._skip, self._per_rank = table, epoch, skip, per_rank
         self.records: dict[Key, Record] = {}
         self.objects: dict[Key, Any] = {}
@@ -56,6 +66,7 @@ class Scan:
         self.blind = False
         #: The key being encoded.
         self.current: Key | None = None
+        self.unopened: dict[int, Any] = {}
         self._new_keys: dict[int, int] = {}  # by id(obj)
         self._origins: dict[Key, Key] = {}  # the first parent that each object was met in
         self._queue: deque[Key] = deque()
@@ -203,10 +214,21 @@ class Scan:
     def host_memory(self, address: int, size: int, owner: Any) -> blobs.Source:
         """Data that can never be copied is refused before it is even read."""
         new = self.current not in self.table.entries and not mappings.mapping_at(address, size)
-        if self.table.in_notebook and new and size >= _CHECK_ROOM_FROM and self.current is not None:
+        if self.table.in_notebook and new and size >= _CHECK_ROOM_FROM and self.current is not None and not self._trial:
             self._reserved += size
             self.check_room(self.current, size, self._reserved)
-        return blobs.from_memory(address, size, owner)
+        source = blobs.from_memory(address, size, owner)
+        entry = self.table.entries.get(self.current or 0)
+        is_news = not (source.file or (entry and entry.record and source.blob in entry.record.blobs))
+        if is_news and self.unsteady and (size < _CHECK_ROOM_FROM or 4 * size < free_memory()):
+            return blobs.from_buffer(source.read())
+        return source
+
+    @functools.cached_property
+    def unsteady(self) -> bool:
+        others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
+        stacks = (traceback.walk_stack(frame) for frame in others if not self._trial)
+        return any(not is_library_file(frame.f_code.co_filename) for stack in stacks for frame, _ in stack)
 
     def check_room(self, key: Key, size: int, total: int) -> None:
         if total >= _CHECK_ROOM_FROM and total > (free := free_memory()):
@@ -220,12 +242,10 @@ class Scan:
         if "numpy" not in sys.modules:
             return None
         if self._arrays is None:
-            import numpy as np
-
             from nbddp._objects.kinds import arrays
 
             known = (*self.objects.values(), *(entry.obj for entry in self.table.entries.values()))
-            owners = (a for a in known if type(a) in (np.ndarray, np.memmap) and arrays.owner_of(a) is a)
+            owners = (a for a in known if arrays.is_plain(type(a)) and arrays.owner_of(a) is a)
             spans = ((arrays.address(a), a.nbytes, a) for a in owners if arrays.is_dense(a))
             self._arrays = sorted(spans, key=lambda span: span[:2])
         index = bisect.bisect_right(self._arrays, address, key=lambda span: span[0]) - 1
@@ -280,6 +300,7 @@ class Scan:
         for key, record in changed.items():
             old = table.entries.get(key)
             table.put(key, Entry(self.objects[key], record))
+            table.copiers.pop(key, None)
             if old and old.record and old.record.refs != record.refs:
                 table.drop(table.private_among(set(old.record.refs).difference(record.refs, changed)))
         for key, obj in self.objects.items():

@@ -87,6 +87,9 @@ class Table:
         self.in_notebook = in_notebook
         self.entries: dict[Key, Entry] = {}
         self.keys: dict[int, int] = {}  # by id(obj)
+        #: Objects whose `__setstate__` has copied some of their parts here: the record that each came as, and the keys
+        #: of those parts. When the parts are patched, the copies follow only if the record is applied again.
+        self.copiers: dict[Key, tuple[Record, set[Key]]] = {}
 
     def put(self, key: Key, entry: Entry) -> None:
         old = self.entries.get(key)
@@ -101,6 +104,7 @@ class Table:
         pending = list(keys)
         while pending:
             key = pending.pop()
+            self.copiers.pop(key, None)
             if entry := self.entries.pop(key, None):
                 if isinstance(key, int):
                     self.keys.pop(id(entry.obj), None)

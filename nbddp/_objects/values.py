@@ -15,6 +15,7 @@ import io
 import logging
 import marshal
 import pathlib
+import pkgutil
 import re
 import sys
 import types
@@ -64,6 +65,12 @@ def reducer_for(cls: Any) -> Reducer | None:
         return devices.reduce_device
     if module == "torch" and cls.__name__ in ("dtype", "layout", "memory_format", "qscheme"):
         return lambda value: (_attribute, ("torch", str(value).removeprefix("torch.")))
+    if module.startswith(("torch", "nbddp")) and cls.__name__ in ("ProcessGroup", "AbsentGroup"):
+        from nbddp._objects.kinds.pytorch import group_names
+
+        return group_names.reduce
+    if module.startswith("torch") and cls.__name__ in ("OpOverload", "OpOverloadPacket", "TorchBindOpOverload"):
+        return lambda op: (pkgutil.resolve_name, (f"torch:ops.{op}",))
     if module.startswith("numpy") and (numpy := sys.modules["numpy"]):
         from nbddp._objects.kinds.arrays import reduce_dtype
 

@@ -49,6 +49,7 @@ class Trait:
     PARAMETER = 256
     INCIDENTAL = 512  # its state holds addresses, so it always seems to differ by rank
     SCHEDULER = 1024
+    SHARED_MEMORY = 2048  # a storage after `share_memory_()`
 
 
 class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -108,11 +109,13 @@ class Changes(msgspec.Struct, omit_defaults=True):
     sources: dict[str, str] = {}
     #: The files of the user's top-level modules, which may lie outside `sys.path`.
     locations: dict[str, str] = {}
+    #: To a rank: the names that the cell is sure to read. What cannot be rebuilt of any other becomes a stand-in.
+    needed: list[str] = []
     #: From a rank: the tensors and optimizers that DDP keeps equal on all ranks.
     replicas: list[int] = []
     #: From a rank: the storages and shards that an aborted collective has left with garbage.
     spoilt: list[int] = []
-    #: From a rank: objects that it has let go of. To a rank: names whose value there is out of date.
+    #: From a rank: what it has let go of, or could not rebuild. To a rank: names whose value there is out of date.
     released: list[Key] = []
 
 

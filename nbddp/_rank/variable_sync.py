@@ -62,7 +62,7 @@ class Variables:
         import_submodules(changes.submodules)
         numbers = sorted({place.segment for place in changes.places.values()})
         reader = blobs.Reader(changes.inline, changes.places, dict(zip(numbers, files, strict=True)))
-        patch = Patch(self.table, dict(changes.records), reader)
+        patch = Patch(self.table, dict(changes.records), reader, needed=changes.needed)
         patch.prepare()
         return patch
 
@@ -70,6 +70,7 @@ class Variables:
         self._epoch += 1
         if patch.records:
             patch.finish(self._epoch)
+        self.releasing.released += patch.failures  # so that they are sent again, and tried again
         for key in patch.objects:
             if isinstance(key, str):
                 self.table.entries[key].obj = None  # only the notebook compares names by identity

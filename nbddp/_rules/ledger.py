@@ -269,8 +269,11 @@ class Ledger:
         """A replicated model is the notebook's at any size, with its statistics and its cached values."""
         if not (self._own and self._replicas):
             return
+        # ZeRO's optimizer keeps a rank's share of the state in an ordinary one.
+        sized = [key for key, record in self._notebook.items() if record.traits & Trait.SIZED]
+        shares = {ref for key in sized if self._notebook[key].traits & Trait.TRAINABLE for ref in self._notebook[key].refs}
         for key, record in list(self._notebook.items()):
-            if record.traits & Trait.TRAINABLE and record.kind is Kind.OBJECT:
+            if record.traits & Trait.TRAINABLE and record.kind is Kind.OBJECT and key not in shares:
                 parts = self.reach([key], EVERY, names=False, stop=lambda part: part.traits & Trait.SIZED)
                 if not parts.isdisjoint(self._replicas):
                     self.level(parts)

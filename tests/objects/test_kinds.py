@@ -79,10 +79,10 @@ def test_a_backend_that_cannot_travel_gives_a_notice(sides, backend, why):
 
 
 class Once:
-    """It takes a state only while it has none."""
+    """It takes a state only while it has none, and never a count of 3."""
 
     def __setstate__(self, state):
-        if vars(self):
+        if vars(self) or state["count"] == 3:
             raise ValueError("it has a state already")
         vars(self).update(state)
 
@@ -91,7 +91,7 @@ def test_a_patch_that_cannot_be_undone_gives_a_notice(sides):
     value = Once()
     value.count = 1
     sides.send(value=value)
-    value.count = 2
+    value.count = 3
     with pytest.raises(PatchError):
         sides.send(value=value)
     (notice,) = sides.notices

@@ -6,6 +6,7 @@ Importing this does not import torch.
 from __future__ import annotations
 
 import collections
+import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -37,6 +38,15 @@ _TYPED_STORAGES = Feature(
     "torch",
     "one stays where it was made",
     probe=uses_attributes("torch:TypedStorage", "_untyped_storage"),
+)
+_SPARSE = Feature(
+    "Copying a sparse tensor", "torch", "one stays where it was made", ["torch:Tensor._indices", "torch:Tensor._values"]
+)
+_SHARED_MEMORY = Feature(
+    "Following share_memory_()",
+    "torch",
+    "it must be called again on the other side",
+    ["torch:UntypedStorage._get_shared_fd", "torch.multiprocessing.reductions:shared_cache"],
 )
 _IN_USE = Feature(
     "Copying a loader or a scaler that is in use",
@@ -87,6 +97,30 @@ def typed(storage: Any, dtype: Any) -> Any:
     import torch
 
     return torch.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def sparse_parts(tensor: Any) -> tuple[Any, ...]:
+    """Its own indices and values. The public way refuses a tensor that is not coalesced."""
+    layout, tensor = str(tensor.layout), tensor.detach()
+    if layout.endswith("coo"):
+        _SPARSE.require()
+        return tensor._indices(), tensor._values()
+    if layout.endswith("r"):
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def was_put_in_shared_memory(storage: Any) -> bool:
+    """`is_shared` is also true of a mapped file, and of every batch that a loader worker has sent."""
+    if not (storage.is_shared() and _SHARED_MEMORY.holds):
+        return False
+    from torch.multiprocessing import reductions
+
+    with contextlib.suppress(RuntimeError):  # under the strategy "file_system"
+        if storage._get_shared_fd() < 0:
+            return False
+    own = reductions.StorageWeakRef(storage)
+    return own.cdata not in [sent.cdata for sent in list(reductions.shared_cache.values())]
 
 
 def process_local_parts(cls: type, attributes: Mapping[str, Any]) -> dict[str, Any]:

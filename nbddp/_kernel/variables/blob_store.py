@@ -7,6 +7,7 @@ A blob that is in none of `inline`, `places` and `holders` is lost.
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
@@ -17,11 +18,16 @@ from nbddp._objects.buffers import blobs
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File
 from nbddp._protocol.records import Blob, Key, Place, Record
+from nbddp._resources import most_open_files
+
+_log = logging.getLogger(__name__)
 
 #: What is moving, the bytes done and the bytes in all.
 Transfer = tuple[str, int, int]
 #: Each writer of segments numbers them from a range of its own, so that none need ask.
 _NUMBERS_AT_ONCE = 1 << 24
+#: So many segments below this size are merged, however many files may be open.
+_MANY, _SMALL = 64, 2 << 20
 
 
 class Store:
@@ -132,6 +138,29 @@ class Store:
             if there := node.segments & unused:
                 node.segments -= there
                 node.link.send(m.DropSegments(sorted(there)))
+
+    def compact(self) -> None:
+        """Merge the smallest segments into one, as each is an open file here and in a supervisor.
+
+        It goes to disk, because what has been mapped from the old ones keeps their memory. No delivery may be waiting.
+        """
+        if len(self._files) < _MANY // 4:
+            return
+        numbers = sorted(self._files, key=self._sizes.__getitem__)
+        chosen = {number for number in numbers if self._sizes[number] < _SMALL}
+        if len(numbers) > most_open_files() // 4:
+            chosen.update(numbers[: len(numbers) // 2])
+        elif len(chosen) < _MANY:
+            return
+        old = {digest: place for digest, place in self.places.items() if place.segment in chosen}
+        try:
+            places, file = blobs.merge_segments(old, self._files, number := self._numbers())
+        except OSError:  # they are as safe where they are
+            _log.debug("%d segments could not be merged", len(chosen), exc_info=True)
+            return
+        self.release(old)
+        self._files[number] = file
+        self._place(places)
 
     def snapshot(self, wanted: Iterable[Blob], on_disk: bool = False) -> None:
         """Have blobs that are only in a rank's memory written to segments on its node, each by one rank."""

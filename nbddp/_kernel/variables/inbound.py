@@ -129,6 +129,7 @@ def keep(side: NotebookSide, changed: Set[Key], no_return: bool) -> None:
             elif not isinstance(side.namespace.get(name), Remote):
                 side.stand_in(name, f"`{name}` was left on the ranks. Fetch it with `%ddp pull {name}`.")
         side.collect()
+    side.store.compact()
 
 
 def _save(side: NotebookSide, changed: Set[Key]) -> None:

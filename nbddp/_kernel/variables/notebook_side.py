@@ -96,7 +96,7 @@ class NotebookSide:
         _log.debug("pulling %d records, of which %d are sharded", len(needed), len(sharded))
         reader = self.reader(ledger.blobs_of(needed, NOTEBOOK) + ledger.blobs_of(sharded, EVERY), keys)
         changed = {key: self._a_shard(key) if key in sharded else ledger.notebook[key] for key in keys}
-        patch = Patch(self.table, changed, reader, ledger.notebook.__getitem__, ledger.variants)
+        patch = Patch(self.table, changed, reader, ledger.notebook.__getitem__, ledger.variants, self.say)
         self.placement.keep_in_notebook(patch)
         with self.pool.nodes.button.armed():
             patch.prepare()

@@ -130,7 +130,7 @@ class Outbound:
         roots = inputs.roots - refused.keys()
         for parcel in deliveries.parcels(self._ledger, roots, ranks, unbind, leave | refused.keys()):
             changes = Changes([*parcel.records.items(), *refused.items()], submodules=inputs.submodules)
-            changes.released = parcel.outdated
+            changes.released, changes.needed = parcel.outdated, sorted(inputs.needed)
             found.append(self._pack(changes, parcel.ranks, parcel.records.keys()))
         self._ledger.mark_stale(refused.keys(), ranks)
         return found

@@ -94,16 +94,40 @@ def write_segments(
         if end + source.blob.size > _SEGMENT or segment < 0:
             segment, end = next(numbers), 0
             files[segment] = mappings.new_file(on_disk)
-        start = end = end + (-end % mappings.PAGE if source.blob.size >= mappings.MAP_FROM else 0)
+        start = end = _start_of(source.blob.size, end)
         for chunk in source.chunks():
-            rest = memoryview(chunk)
-            while rest:
-                count = os.pwrite(files[segment].fd, rest, end)
-                rest, end = rest[count:], end + count
+            end = _write(files[segment], chunk, end)
             if progress:
                 progress(len(chunk))
         places[source.blob.digest] = Place(segment, start, end - start)
     return places, files
+
+
+def merge_segments(
+    places: Mapping[bytes, Place], files: Mapping[int, File], number: int
+) -> tuple[dict[bytes, Place], File]:
+    """Copy blobs from their segments into one new segment, on disk."""
+    merged, file, end = {}, mappings.new_file(on_disk=True), 0
+    for digest, old in places.items():
+        merged[digest] = Place(number, _start_of(old.size, end), old.size)
+        end = merged[digest].offset
+        for done in range(0, old.size, CHUNK):
+            end = _write(file, os.pread(files[old.segment].fd, min(CHUNK, old.size - done), old.offset + done), end)
+    return merged, file
+
+
+def _start_of(size: int, end: int) -> int:
+    """A blob that is to be mapped begins on a page."""
+    return end + (-end % mappings.PAGE if size >= mappings.MAP_FROM else 0)
+
+
+def _write(file: File, data: Buffer, offset: int) -> int:
+    """Returns where it ends."""
+    rest = memoryview(data)
+    while rest:
+        count = os.pwrite(file.fd, rest, offset)
+        rest, offset = rest[count:], offset + count
+    return offset
 
 
 @dataclass

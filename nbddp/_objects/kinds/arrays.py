@@ -5,6 +5,7 @@ One that owns its memory carries the bytes, and a view refers to its owner, so v
 
 from __future__ import annotations
 
+import io
 import mmap
 import os
 import pickle
@@ -16,8 +17,19 @@ from typing import Any
 import numpy as np
 
 from nbddp._objects.buffers import devices, mappings
-from nbddp._objects.kinds.base import Handler, Parts, Patching, Scanning, indexed
+from nbddp._objects.kinds import subclasses
+from nbddp._objects.kinds.base import Handler, Parts, Patching, Scanning, as_dict, indexed, items_of
+from nbddp._objects.kinds.instances import Objects
 from nbddp._protocol.records import Kind, Record
+
+
+def is_plain(cls: type) -> bool:
+    """Whether it is a class of arrays that are no more than their elements and their attributes."""
+    if cls is np.ndarray or cls is np.memmap or not issubclass(cls, np.ndarray) or issubclass(cls, np.memmap):
+        return cls is np.ndarray or cls is np.memmap
+    hooks = ("__reduce__", "__reduce_ex__", "__setstate__")
+    owners = (base for base in cls.__mro__ if any(hook in vars(base) for hook in hooks))
+    return all(base in (object, np.ndarray) or base.__name__ == "MaskedArray" for base in owners)
 
 
 def address(array: Any) -> int:
@@ -26,7 +38,7 @@ def address(array: Any) -> int:
 
 def is_dense(array: Any) -> bool:
     """Whether its elements fill one run of memory, in any order of axes."""
-    return bool(array.flags.forc or array.transpose(np.argsort(array.strides)[::-1]).flags.c_contiguous)
+    return bool(array.flags.forc or np.asarray(array).transpose(np.argsort(array.strides)[::-1]).flags.c_contiguous)
 
 
 def owner_of(array: Any) -> Any:
@@ -36,7 +48,7 @@ def owner_of(array: Any) -> Any:
     while link is not None:
         if torch and isinstance(link, torch.Tensor):
             return link.untyped_storage()
-        if type(link) in (np.ndarray, np.memmap) and is_dense(link):
+        if is_plain(type(link)) and is_dense(link):
             owner = link
         link = link.obj if isinstance(link, memoryview) else getattr(link, "base", None)
     return owner
@@ -53,6 +65,9 @@ def _file_of(array: Any) -> tuple[Any, ...] | None:
 
 
 class _Arrays(Handler):
+    def takes(self, cls: type) -> bool:
+        return is_plain(cls)
+
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         owner = owner_of(obj)
         if owner is not obj:
@@ -61,34 +76,40 @@ class _Arrays(Handler):
             return Parts(Kind.VIEW, shell, self.state_of(obj))
         if file := _file_of(obj):
             return Parts(Kind.VIEW, (None, file), self.state_of(obj))
+        cls = np.ndarray if type(obj) is np.memmap else type(obj)
         if obj.dtype.hasobject:
-            return Parts(Kind.ARRAY, (obj.dtype, obj.shape, obj.strides if is_dense(obj) else None), self.state_of(obj))
+            shell = (cls, obj.dtype, obj.shape, obj.strides if is_dense(obj) else None)
+            return Parts(Kind.ARRAY, shell, self.state_of(obj))
         dense = obj if is_dense(obj) else np.ascontiguousarray(obj)
         content = scan.host_memory(address(dense), dense.nbytes, dense)
-        return Parts(Kind.ARRAY, (obj.dtype, obj.shape, dense.strides), self.state_of(obj), content=content)
+        return Parts(Kind.ARRAY, (cls, obj.dtype, obj.shape, dense.strides), self.state_of(obj), content=content)
 
     def state_of(self, obj: Any) -> Any:
         has_members = obj.dtype.hasobject and owner_of(obj) is obj
-        return obj.flags.writeable, tuple(obj.ravel().tolist()) if has_members else None
+        own = None if type(obj) in (np.ndarray, np.memmap) else items_of(subclasses.fields(obj))
+        return obj.flags.writeable, tuple(np.asarray(obj).ravel().tolist()) if has_members else None, own
 
     def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         if record.kind is Kind.VIEW:
             return np.memmap(*shell[1]) if shell[0] is None else _view(*shell)
-        dtype, shape, strides = shell
+        cls, dtype, shape, strides = shell
         if dtype.hasobject:
-            return np.ndarray(shape, dtype, strides=strides)
+            return np.ndarray.__new__(cls, shape, dtype, strides=strides)
         if mapped := patch.blobs.mapped(record.blobs[0]):
-            return np.ndarray(shape, dtype, mapped, strides=strides)
-        array = np.ndarray(shape, dtype, strides=strides if record.blobs[0].size else None)
+            return np.ndarray.__new__(cls, shape, dtype, mapped, strides=strides)
+        array = np.ndarray.__new__(cls, shape, dtype, strides=strides if record.blobs[0].size else None)
         patch.blobs.overwrite(record.blobs[0], address(array))
         return array
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
-        writeable, members = state
+        writeable, members, own = state
+        if own is not None:
+            subclasses.put_fields(obj, as_dict(own), subclasses.fields(obj))
         if members is not None:
             obj.flags.writeable = True
+            elements = np.asarray(obj)
             for index, member in zip(np.ndindex(obj.shape), members, strict=True):
-                obj[index] = member
+                elements[index] = member
         elif old is not None and record.kind is Kind.ARRAY:
             self._overwrite(obj, record, patch)
         if obj.flags.writeable != writeable:
@@ -103,10 +124,11 @@ class _Arrays(Handler):
             patch.at_end(lambda: np.copyto(obj, np.ndarray(obj.shape, obj.dtype, patch.blobs.private(record.blobs[0]))))
 
     def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
-        owner = owner_of(obj)
-        if owner is not obj:
-            return [(".base", owner)]
-        return indexed(obj.flat) if obj.dtype.hasobject else ()
+        yield from ((f".{name}", value) for name, value in subclasses.fields(obj).items())
+        if (owner := owner_of(obj)) is not obj:
+            yield ".base", owner
+        elif obj.dtype.hasobject:
+            yield from indexed(np.asarray(obj).flat)
 
 
 def _view(owner: Any, cls: Any, dtype: Any, shape: Any, strides: Any, offset: int) -> Any:
@@ -118,7 +140,7 @@ def _view(owner: Any, cls: Any, dtype: Any, shape: Any, strides: Any, offset: in
         pointer = (address(owner) + offset, not owner.flags.writeable)
         layout = {"shape": shape, "strides": strides, "data": pointer, "typestr": dtype.str, "descr": dtype.descr}
         view = np.asarray(types.SimpleNamespace(base=owner, __array_interface__={"version": 3, **layout}))
-    return view if cls is np.ndarray else view.view(cls)
+    return view if cls is np.ndarray else view.view(type=cls)
 
 
 def reduce_copy(array: Any) -> tuple[Any, ...]:
@@ -144,4 +166,26 @@ def reduce_dtype(dtype: Any) -> tuple[Any, ...]:
     return (np.dtype, (dtype.str,)) if simple and not dtype.metadata else (pickle.loads, (pickle.dumps(dtype),))
 
 
-ARRAY = _Arrays()
+class _Archives(Objects):
+    """What `np.load` gives for a `.npz` file. It goes by reference, as a memory-mapped array does, while it can."""
+
+    def reduced(self, obj: Any) -> Any:
+        if obj.zip is None:  # it has been closed
+            return super().reduced(obj)
+        file, options = obj.zip.fp, (obj.allow_pickle, tuple((obj.pickle_kwargs or {}).items()), obj.max_header_size)
+        if isinstance(file, io.BytesIO):
+            return _open_archive, (file.getvalue(), *options)
+        opened, path = os.fstat(file.fileno()), os.path.abspath(str(file.name))
+        if os.path.exists(path) and os.path.samestat(opened, os.stat(path)):
+            return _open_archive, ((path, opened.st_size, opened.st_mtime_ns), *options)
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return _open_archive, (content[:], *options)
+
+
+def _open_archive(source: Any, allow_pickle: bool, options: Any, most: int) -> Any:
+    """A path comes with the file's size and time, so that an archive which was written again is opened again."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else open(source[0], "rb")  # noqa: SIM115
+    return np.lib.npyio.NpzFile(file, True, allow_pickle, dict(options), max_header_size=most)
+
+
+ARRAY, ARCHIVE = _Arrays(), _Archives()

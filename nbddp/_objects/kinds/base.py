@@ -43,6 +43,12 @@ class Scanning(Protocol):
     """What a handler may ask while it describes an object."""
 
     table: Table
+    #: By the id of a container in which its owner keeps open files: what to describe in its place.
+    unopened: dict[int, Any]
+
+    @property
+    def unsteady(self) -> bool:
+        """Whether a thread is running the user's code. Bytes that are read later may then not be those hashed."""
 
     def knows(self, obj: Any) -> bool:
         """Whether it has a key, from this scan or an earlier one."""
@@ -63,6 +69,8 @@ class Patching(Protocol):
 
     table: Table
     blobs: Reader
+    #: Gives the nearest variable that leads to an object.
+    name_of: Callable[[Key], str]
 
     def overwrite(self, blob: Blob, address: int) -> None:
         """Write a blob over memory that is in use, so that a patch which fails leaves it as it was."""
@@ -78,13 +86,17 @@ class Patching(Protocol):
     def variants(self, record: Record) -> Iterator[tuple[Record, Any]]:
         """Each rank's record of the object being filled, with its state."""
 
-    def name_of(self, key: Key) -> str:
-        """The variable through which the patch reached an object."""
+    def tell(self, what: str) -> None:
+        """If the patch succeeds, give a notice: the variable that has the object being filled, and then `what`."""
 
 
 class Handler:
     #: Whether it fills objects from records of the kind OBJECT.
     takes_objects: ClassVar[bool] = False
+
+    def takes(self, cls: type) -> bool:
+        """Whether it is for this subclass of the class that it is registered for."""
+        return True
 
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         raise NotImplementedError
@@ -98,6 +110,18 @@ class Handler:
     def state_of(self, obj: Any) -> Any:
         """Its present state, in a form that `fill` can put back."""
         return ()
+
+    def refined(self, obj: Any) -> Handler:
+        """The handler that fills this instance of its class from a record of the kind OBJECT."""
+        return self
+
+    def distrusts(self, obj: Any) -> bool:
+        """Whether filling it again runs code that may expect a new object, so that the outcome must be checked."""
+        return False
+
+    def adopts_surely(self, obj: Any) -> bool:
+        """Whether `adopt` needs no check."""
+        return False
 
     def adopt(self, obj: Any, fresh: Any) -> bool:
         """Make `obj` equal to `fresh`, whose shell is another, if that can be done in place."""
@@ -130,7 +154,7 @@ def indexed(members: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def keyed(mapping: Any) -> Iterator[tuple[str, Any]]:
-    for index, (key, value) in enumerate(dict.items(mapping)):  # a subclass may load its values on demand
+    for index, (key, value) in enumerate(tuple(dict.items(mapping))):  # a subclass may load its values on demand
         if type(key) not in ATOMS:
             yield f".keys()[{index}]", key
         if type(value) not in ATOMS:
@@ -154,11 +178,11 @@ class Container(Handler):
         self.cls, self.kind = cls, kind
 
     def describe(self, obj: Any, scan: Scanning) -> Parts:
-        return Parts(self.kind, None, self.state_of(obj))
+        return Parts(self.kind, None, self.state_of(scan.unopened.get(id(obj), obj)))
 
     def state_of(self, obj: Any) -> Any:
         if self.cls is dict:
-            return items_of(obj)
+            return items_of(obj.copy())  # a thread may be adding to it
         return in_order(obj) if self.cls is set else tuple(obj)
 
     def create(self, shell: Any, record: Record, patch: Patching) -> Any:

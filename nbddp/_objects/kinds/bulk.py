@@ -13,7 +13,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from itertools import compress
+from itertools import compress, islice
 from typing import Any
 
 import xxhash
@@ -34,15 +34,17 @@ class _Bulk(Handler):
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         with collector_paused():
             try:
-                seeds, copies = _seeds(obj, scan.knows, known_only=scan.differs_by_rank(obj))
-                digest = _Digest()
-                _dump(obj, seeds, digest, canonical=True)
+                snapshot = obj.copy()
+                seeds, copies = _seeds(snapshot, scan.knows, known_only=scan.differs_by_rank(obj))
+                length, digest = len(snapshot), _Digest(keep=scan.unsteady)
+                _dump(snapshot, seeds, digest, canonical=True)
             except (ValueError, RecursionError):  # too deep, or cycles among copies
                 return CONTAINERS[type(obj)].describe(obj, scan)
 
         def chunks() -> Iterator[memoryview]:
-            with collector_paused():
-                _dump(obj, seeds, data := io.BytesIO(), canonical=False)
+            if (data := digest.kept) is None:
+                with collector_paused():
+                    _dump(_first(length, obj.copy()), seeds, data := io.BytesIO(), canonical=False)
             yield data.getbuffer()
 
         content = Source(Blob(digest.hash.digest(), digest.size), chunks)
@@ -81,14 +83,24 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _first(length: int, container: Any) -> Any:
+    """Without what a thread in a library's code, such as a pool's callback, has appended since the scan."""
+    if len(container) == length:
+        return container
+    return type(container)(islice(container.items() if type(container) is dict else container, length))
+
+
 class _Digest:
-    def __init__(self) -> None:
+    def __init__(self, keep: bool) -> None:
         self.hash, self.size = xxhash.xxh3_128(), 0
+        self.kept = io.BytesIO() if keep else None
 
     def write(self, data: Any) -> None:
         view = pickle.PickleBuffer(data).raw()
         self.hash.update(view)
         self.size += len(view)
+        if self.kept is not None:
+            self.kept.write(view)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -104,7 +116,7 @@ def _dump(container: Any, seeds: list[Any], file: Any, canonical: bool) -> None:
     pickler = pickle.Pickler(file, 5)
     pickler.memo = {id(seed): (index, seed) for index, seed in enumerate(seeds)}  # type: ignore[attr-defined,unused-ignore]
     pickler.fast = canonical  # without the memo, equal values give equal bytes
-    pickler.dump(SET.state_of(container) if type(container) is set else container.copy())
+    pickler.dump(SET.state_of(container) if type(container) is set else container)
 
 
 def _sole_count() -> int:
@@ -113,12 +125,16 @@ def _sole_count() -> int:
     return max(map(sys.getrefcount, gc.get_referents(holder)))
 
 
-def _seeds(container: Any, knows: Callable[[Any], bool], known_only: bool) -> tuple[list[Any], bool]:
-    """The members, at any depth, that need records; and whether some that should have one go as copies."""
+def _seeds(snapshot: Any, knows: Callable[[Any], bool], known_only: bool) -> tuple[list[Any], bool]:
+    """The members, at any depth, that need records; and whether some that should have one go as copies.
+
+    The container that `snapshot` is a copy of holds each of its members too.
+    """
     seeds: dict[int, Any] = {}
     copied: set[int] = set()
-    level, sole = [container], _sole_count()
-    for _ in range(_DEEPEST):
+    level, once = [snapshot], _sole_count()
+    for depth in range(_DEEPEST):
+        sole = once + (depth == 0)
         members = gc.get_referents(*level)
         del level  # here and below: a reference left in a local would make a member look shared
         types = set(map(type, members)) - ATOMS

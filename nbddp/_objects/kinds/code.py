@@ -22,7 +22,7 @@ from typing import Any
 from nbddp._compat import object_internals
 from nbddp._objects import names
 from nbddp._objects.kinds.base import Handler, Parts, Patching, Scanning, as_dict, attributes, indexed, items_of
-from nbddp._objects.origins import is_importable
+from nbddp._objects.origins import goes_by_value, is_importable, module_by_value
 from nbddp._protocol.records import Kind, Record
 
 _log = logging.getLogger(__name__)
@@ -48,7 +48,14 @@ class _Scope:
         _scopes[id(self.variables)] = self
 
     def __reduce__(self) -> Any:
-        return _Scope, ()
+        name = self.variables.get("__name__", "")
+        is_module = goes_by_value(name) and getattr(sys.modules.get(name), "__dict__", None) is self.variables
+        return (_scope_of, (name,)) if is_module else (_Scope, ())
+
+
+def _scope_of(module: str) -> _Scope:
+    variables = vars(module_by_value(module))
+    return _scopes.get(id(variables)) or _Scope(variables)
 
 
 _scopes: weakref.WeakValueDictionary[int, _Scope] = weakref.WeakValueDictionary()
@@ -64,7 +71,7 @@ class _Functions(Handler):
             home: str | _Scope = _NOTEBOOK
             reached = used.reads | used.writes | used.mentions | _own_name(obj, scan)
             scan.note_code(used)
-        elif module is not None and vars(module) is obj.__globals__ and module.__name__ != _NOTEBOOK:
+        elif module is not None and vars(module) is obj.__globals__ and _is_imported_there(module.__name__):
             home = module.__name__
         else:
             home = _scopes.get(id(obj.__globals__)) or _Scope(obj.__globals__)
@@ -189,6 +196,10 @@ def _without_subclass_hooks(classes: Iterable[type]) -> Iterator[None]:
             restore.callback(type.__setattr__, cls, "__init_subclass__", vars(cls)["__init_subclass__"])
             type.__setattr__(cls, "__init_subclass__", classmethod(lambda cls: None))
         yield
+
+
+def _is_imported_there(module: str) -> bool:
+    return module != _NOTEBOOK and not goes_by_value(module)
 
 
 def _own_name(obj: Any, scan: Scanning) -> set[str]:

@@ -14,6 +14,7 @@ import gc
 import importlib
 import pickle
 import pkgutil
+import random
 import sys
 import types
 import weakref
@@ -22,7 +23,7 @@ from typing import Any, NamedTuple
 
 from nbddp._compat import object_internals
 from nbddp._compat.pytorch import copying
-from nbddp._objects.kinds import type_hints
+from nbddp._objects.kinds import caches, handles, subclasses, type_hints
 from nbddp._objects.kinds.base import (
     ATOMS,
     Handler,
@@ -31,18 +32,20 @@ from nbddp._objects.kinds.base import (
     Patching,
     Scanning,
     as_dict,
-    attributes,
     in_order,
     indexed,
     items_of,
     keyed,
     own_dict,
 )
-from nbddp._objects.origins import HEAP_TYPE, IMMUTABLE_TYPE, imported_as, is_importable, is_library
+from nbddp._objects.origins import HEAP_TYPE, IMMUTABLE_TYPE, goes_by_value, imported_as, is_importable, is_library, module_by_value
 from nbddp._protocol.records import Kind, Record, Trait
 
 NEW: Any = copyreg.__newobj__  # type: ignore[attr-defined]
-_CACHED_FUNCTION = type(functools.lru_cache(len))
+_HOOKS = frozenset({"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"})
+#: Their methods of pickling are right for an object that is in use too.
+_SAFE = (*subclasses.STOCK, types.SimpleNamespace, functools.partial, random.Random)
+_SAFE_HOMES = ("torch.nn.", "torch.optim.", "torch.amp.", "numpy.random.", "pandas.core.generic")
 
 
 class State(NamedTuple):
@@ -66,9 +69,10 @@ def reduce(obj: Any) -> Any:
     if cls is types.ModuleType:
         if name := imported_as(obj):
             return importlib.import_module, (name,)
-        return cls, (obj.__name__,), {name: value for name, value in vars(obj).items() if name != "__builtins__"}
-    if cls is _CACHED_FUNCTION:
-        return _cache, (obj.__wrapped__, *obj.cache_parameters().values())
+        shell = (module_by_value, (obj.__name__,)) if goes_by_value(obj.__name__) else (cls, (obj.__name__,))
+        return *shell, {name: value for name, value in vars(obj).items() if name != "__builtins__"}
+    if cls is caches.CACHED_FUNCTION:
+        return caches.reduce(obj)
     if cls is functools.cached_property:
         return cls, (obj.func,), {"attrname": obj.attrname}
     if cls in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
@@ -84,10 +88,6 @@ def reduce(obj: Any) -> Any:
 
 def _new_member(base: Any, cls: Any, *value: Any) -> Any:
     return base.__new__(cls, *value)
-
-
-def _cache(function: Any, maxsize: int | None, typed: bool) -> Any:
-    return functools.lru_cache(maxsize, typed)(function)
 
 
 def temporaries(root: Any) -> dict[int, Any]:
@@ -125,14 +125,31 @@ def _is_bound_from_cpp(cls: type) -> bool:
     return any(meta.__name__.startswith(("pybind11", "nb_type")) for meta in type(cls).__mro__)
 
 
+def _has_own_way(cls: type) -> bool:
+    """Whether code that nbddp does not know has a part in pickling or unpickling an instance."""
+    owners = [base for base in cls.__mro__[:-1] if not _HOOKS.isdisjoint(vars(base))]
+    if cls in copyreg.dispatch_table:
+        return True
+    return not all(base in _SAFE or str(base.__module__).startswith(_SAFE_HOMES) for base in owners)
+
+
+def _is_array(obj: Any) -> bool:
+    """An array's `__setstate__` frees the memory that its views use."""
+    return "numpy" in sys.modules and issubclass(type(obj), sys.modules["numpy"].ndarray)
+
+
 class Objects(Handler):
     takes_objects = True
+    #: False where a handler knows its objects, as a framework's does. See `checked`.
+    checks = False
 
     def reduced(self, obj: Any) -> Any:
         """Always a tuple, even for an object that is pickled by its name."""
+        if base := subclasses.stock_container_of(obj):
+            return subclasses.reduce_container(obj, base)
         value = reduce(obj)
         if not isinstance(value, str):
-            return value
+            return subclasses.reduce_other(obj, value)
         module = vars(pickle)["whichmodule"](obj, value)
         if module == "__main__" or not is_importable(obj, value, module):
             raise TypeError(f"it is pickled by the name {value!r}, which only this process knows")
@@ -140,7 +157,7 @@ class Objects(Handler):
 
     def traits(self, obj: Any) -> int:
         cls = type(obj)
-        fixed = Trait.FIXED if _is_bound_from_cpp(cls) else 0
+        fixed = Trait.FIXED if _is_bound_from_cpp(cls) or _is_array(obj) else 0
         incidental = Trait.INCIDENTAL if cls.__module__.startswith("matplotlib") else 0
         just_data = cls.__module__.partition(".")[0] in ("builtins", "collections", "types", "argparse", "functools")
         library = Trait.LIBRARY if is_library(cls.__module__) and not just_data else 0
@@ -148,6 +165,9 @@ class Objects(Handler):
 
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         shell, state, made = self._take_apart(obj)
+        if state.attributes and handles.opens_lazily(type(obj)):
+            kept = handles.unopened(type(obj), as_dict(state.attributes), scan.unopened)
+            state = state._replace(attributes=items_of(kept))
         sealed = type(obj).__module__.startswith("pandas")  # pandas tracks sharing among its arrays itself
         return Parts(Kind.OBJECT, shell, tuple(state), self.traits(obj), temporaries=made, sealed=sealed)
 
@@ -159,6 +179,8 @@ class Objects(Handler):
         value[3:5] = (None if items is None else tuple(items) for items in value[3:5])
         made = temporaries(value)
         make, args, state, members, pairs, setter = value
+        if type(state) is tuple and not setter and not hasattr(type(obj), "__setstate__") and len(state) == 2:
+            state = {**(state[0] or {}), **(state[1] or {})}  # its `__dict__` and its slots
         if type(state) is dict or (state is not None and state is own_dict(obj) and state is not obj):
             return (make, args), State(items_of(state), None, members, pairs, setter), made
         return (make, args), State(None, state, members, pairs, setter), made
@@ -169,12 +191,24 @@ class Objects(Handler):
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         new = State(*state)
-        if old is not None:
-            if new.members is not None or new.pairs is not None:
-                obj.clear()
-            kept = new.attributes[0] if new.attributes else ()
-            for name in set(old.attributes[0] if old.attributes else ()).difference(kept):
-                (own_dict(obj) or {}).pop(name, None)
+        if old is not None and old.attributes:
+            subclasses.put_fields(
+                obj, {}, set(old.attributes[0]).difference(new.attributes[0] if new.attributes else ())
+            )
+        elif old is not None and old.setter is subclasses.set_with_fields and new.setter is None:
+            subclasses.put_fields(obj, {}, dict(old.other[1]))
+        if new.members is not None or new.pairs is not None:
+            self._put_contents(obj, new, emptying=old is not None)
+        value = as_dict(new.attributes) if new.attributes is not None else new.other
+        if value is not None:
+            (new.setter or self.set_state)(obj, value)
+
+    def _put_contents(self, obj: Any, new: State, emptying: bool) -> None:
+        if base := subclasses.stock_container_of(obj):
+            subclasses.put_contents(obj, base, new.members, new.pairs)
+            return
+        if emptying:
+            obj.clear()
         if new.members and hasattr(obj, "extend"):
             obj.extend(new.members)
         else:
@@ -182,9 +216,6 @@ class Objects(Handler):
                 obj.append(member)
         for key, value in new.pairs or ():
             obj[key] = value
-        value = as_dict(new.attributes) if new.attributes is not None else new.other
-        if value is not None:
-            (new.setter or self.set_state)(obj, value)
 
     def set_state(self, obj: Any, state: Any) -> None:
         if hasattr(type(obj), "__setstate__"):
@@ -192,38 +223,40 @@ class Objects(Handler):
         elif state is obj:  # a dict whose items are its attributes
             object.__setattr__(obj, "__dict__", obj)
         else:
-            fields, slots = state if isinstance(state, tuple) else (state, None)
-            if fields:
-                object.__getattribute__(obj, "__dict__").update(fields)
-            for name, value in (slots or {}).items():
-                object.__setattr__(obj, name, value)
+            subclasses.put_fields(obj, state)
+
+    def distrusts(self, obj: Any) -> bool:
+        return self.checks and _has_own_way(type(obj))
+
+    def adopts_surely(self, obj: Any) -> bool:
+        return not self.checks or is_plain_python(type(obj)) or subclasses.stock_container_of(obj) is not None
 
     def adopt(self, obj: Any, fresh: Any) -> bool:
         if type(obj) is not type(fresh):
-            try:
-                obj.__class__ = type(fresh)
-            except TypeError:
+            obj.__class__ = type(fresh)
+        if base := subclasses.container_of(obj):
+            if base is collections.deque and obj.maxlen != fresh.maxlen:
                 return False
-        if hasattr(type(obj), "__torch_dispatch__"):  # a sparse or lazy tensor
-            obj.data = fresh.data
-        elif isinstance(obj, list | bytearray | array.array):
+            subclasses.put_contents(obj, base, *subclasses.contents(fresh, base))
+            if base is collections.defaultdict:
+                obj.default_factory = fresh.default_factory
+        elif isinstance(obj, bytearray | array.array):
             obj[:] = fresh
-        elif isinstance(obj, dict | set | weakref.WeakSet):
+        elif isinstance(obj, weakref.WeakSet):
             obj.clear()
             obj.update(fresh)
-            if isinstance(obj, collections.defaultdict):
-                obj.default_factory = fresh.default_factory
-            elif isinstance(obj, weakref.WeakSet):
-                return True
-        elif not is_plain_python(type(obj)) or hasattr(obj, "__del__") or getattr(obj, "__slots__", None):
+            return True
+        elif _is_array(obj) and (obj.shape, obj.dtype) == (fresh.shape, fresh.dtype):
+            sys.modules["numpy"].ndarray.__setitem__(obj, ..., fresh)
+        elif not is_plain_python(type(obj)):
             return False
-        if hasattr(fresh, "__dict__") and vars(fresh) is not fresh:
-            vars(obj).clear()
-            vars(obj).update(vars(fresh))
+        if own_dict(fresh) is not fresh:
+            wanted = subclasses.fields(fresh)
+            subclasses.put_fields(obj, wanted, subclasses.fields(obj))
         return True
 
     def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
-        yield from attributes(obj)
+        yield from ((f".{name}", value) for name, value in subclasses.fields(obj).items())
         if isinstance(obj, dict):
             yield from keyed(obj)
         elif isinstance(obj, list | collections.deque):
@@ -240,4 +273,10 @@ class WithTraits(Objects):
         return self._traits
 
 
-OBJECT = Objects()
+def checked(handler: Objects) -> Objects:
+    """For a handler that takes instances of any class, whose own methods of pickling it cannot vouch for."""
+    handler.checks = True
+    return handler
+
+
+OBJECT = checked(Objects())

@@ -12,7 +12,7 @@ import torch
 from nbddp._compat.pytorch import modules
 from nbddp._objects.kinds import attachments, dtensors, tensors
 from nbddp._objects.kinds.base import Patching
-from nbddp._objects.kinds.instances import NEW, Objects, WithTraits
+from nbddp._objects.kinds.instances import NEW, Objects, WithTraits, checked
 from nbddp._objects.table import Table
 from nbddp._protocol.records import Record, Trait
 
@@ -64,7 +64,8 @@ class _Optimizers(Objects):
         return (NEW, (type(obj),), dict(vars(obj))) if stock else super().reduced(obj)
 
     def traits(self, obj: Any) -> int:
-        return Trait.TRAINABLE
+        # One with a group, as ZeRO's, has only this rank's share of the state.
+        return Trait.TRAINABLE | (Trait.SIZED if "process_group" in vars(obj) else 0)
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
         super().fill(obj, state, record, patch, old)
@@ -89,6 +90,6 @@ def follow_parameters(optimizer: Any, patch: Patching) -> None:
                     patch.move(value, str(parameter.device))
 
 
-MODULE, OPTIMIZER = _Modules(), _Optimizers()
-SCHEDULER = WithTraits(Trait.TRAINABLE | Trait.SCHEDULER)
-SAMPLER, DATA = WithTraits(Trait.SIZED), WithTraits(0)
+MODULE, OPTIMIZER = checked(_Modules()), checked(_Optimizers())
+SCHEDULER = checked(WithTraits(Trait.TRAINABLE | Trait.SCHEDULER))
+SAMPLER, DATA = checked(WithTraits(Trait.SIZED)), checked(WithTraits(0))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -16,32 +16,13 @@ from nbddp._compat.pytorch import copying
 from nbddp._objects.buffers import devices, mappings
 from nbddp._objects.kinds import dtensors
 from nbddp._objects.kinds.base import Handler, Items, Parts, Patching, Scanning, as_dict, attributes, items_of
-from nbddp._objects.kinds.instances import OBJECT, Objects
+from nbddp._objects.kinds.instances import Objects, checked
+from nbddp._objects.kinds.pytorch import sparse
+from nbddp._objects.kinds.pytorch.layouts import Layout
 from nbddp._protocol.records import Kind, Record, Trait
 
 #: bitsandbytes marks its managed memory so. It looks like the CPU's and must stay where it is; a copy is ordinary.
 _PAGING = ("is_paged", "page_deviceid")
-
-
-class Layout(NamedTuple):
-    storage: Any
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    conjugate: bool
-    negative: bool
-
-    @classmethod
-    def of(cls, t: torch.Tensor) -> Layout:
-        offset = int(t.storage_offset())
-        return cls(t.untyped_storage(), t.dtype, offset, tuple(t.shape), t.stride(), t.is_conj(), t.is_neg())
-
-    def tensor(self) -> torch.Tensor:
-        t = torch.empty(0, dtype=self.dtype, device=self.storage.device)
-        t.set_(self.storage, self.offset, self.shape, self.strides)
-        t = t.conj() if self.conjugate else t
-        return copying.negated_view(t) if self.negative else t
 
 
 def is_ordinary(t: torch.Tensor) -> bool:
@@ -75,10 +56,17 @@ class _OwnDevice:
 
 
 class _Composites(Objects):
-    """Sparse, quantized and wrapper tensors. Their parts are ordinary tensors, and only a wrapper names a device."""
+    """Lazy, quantized and wrapper tensors. Their parts are ordinary tensors, and only a wrapper names a device."""
 
     def reduced(self, obj: Any) -> Any:
-        return _on_own_device(super().reduced(obj))
+        return _on_own_device(super().reduced(obj)) if obj.is_cuda else super().reduced(obj)
+
+    def adopt(self, obj: Any, fresh: Any) -> bool:
+        obj.__class__ = type(fresh)
+        obj.data = fresh.data
+        vars(obj).clear()
+        vars(obj).update(vars(fresh))
+        return True
 
 
 def _on_own_device(value: Any) -> Any:
@@ -94,7 +82,8 @@ class _Storages(Handler):
             return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=devices.gpu_source(obj))
         if not obj.resizable() and size and (window := scan.array_around(obj.data_ptr(), size)):  # torch.from_numpy
             return Parts(Kind.STORAGE, (*window, size))
-        return Parts(Kind.STORAGE, size, content=scan.host_memory(obj.data_ptr(), size, obj))
+        traits = Trait.SHARED_MEMORY if copying.was_put_in_shared_memory(obj) else 0
+        return Parts(Kind.STORAGE, size, bool(traits), traits, scan.host_memory(obj.data_ptr(), size, obj))
 
     def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         if isinstance(shell, tuple):
@@ -110,6 +99,8 @@ class _Storages(Handler):
         return storage
 
     def fill(self, obj: Any, state: Any, record: Record, patch: Patching, old: Any) -> None:
+        if state and obj.device.type == "cpu" and not obj.is_shared():
+            _share(obj, patch)
         if old is None or not record.blobs:
             return
         if obj.device.type == "cpu":
@@ -118,12 +109,23 @@ class _Storages(Handler):
             patch.at_end(lambda: devices.as_bytes(obj).copy_(devices.from_host(patch.blobs.private(record.blobs[0]))))
 
 
+def _share(storage: Any, patch: Patching) -> None:
+    """It is shared with this process's loader workers, as it would be in a script, and with no other rank."""
+    try:
+        storage.share_memory_()
+    except RuntimeError as error:
+        patch.tell(f"is not in shared memory here, so loader workers will not see changes to it ({error}).")
+
+
 class _Tensors(Handler):
+    def refined(self, obj: Any) -> Handler:
+        return sparse.SPARSE if sparse.is_sparse(obj) else _COMPOSITE
+
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         if dtensors.is_shard(obj):
             return dtensors.SHARD.describe(obj, scan)
         if not is_ordinary(obj):
-            return (_COMPOSITE if obj.is_cuda else OBJECT).describe(obj, scan)
+            return self.refined(obj).describe(obj, scan)
         traits = 0 if obj.device.type == "cpu" else Trait.GPU
         traits |= Trait.PARAMETER if isinstance(obj, torch.nn.Parameter) else 0
         return Parts(Kind.TENSOR, type(obj), self.state_of(obj), traits)
@@ -210,4 +212,4 @@ def from_buffer(data: memoryview, dtype: torch.dtype, shape: tuple[int, ...], on
     return t.to(devices.own()) if on_gpu else t
 
 
-STORAGE, TENSOR, TYPED_STORAGE, _COMPOSITE = _Storages(), _Tensors(), _TypedStorages(), _Composites()
+STORAGE, TENSOR, TYPED_STORAGE, _COMPOSITE = _Storages(), _Tensors(), _TypedStorages(), checked(_Composites())

@@ -27,7 +27,7 @@ from nbddp._compat.pytorch.distributed.c10d import FOREVER
 from nbddp._errors import NbddpError
 from nbddp._integrations import sagemaker
 from nbddp._objects.relink import relink
-from nbddp._objects.table import Entry, Table
+from nbddp._objects.table import Table
 from nbddp._protocol import messages as m
 
 _log = logging.getLogger(__name__)
@@ -108,9 +108,6 @@ class Groups:
     def _replace_former(self, table: Table) -> None:
         swaps = [(self._former[name], group) for group, name in c10d.groups().items() if name in self._former]
         self._former = {}
-        for old, new in swaps:
-            if key := table.keys.get(id(old)):
-                table.put(key, Entry(new, table.entries[key].record))
         relink(swaps, table)
 
     def export(self) -> None:

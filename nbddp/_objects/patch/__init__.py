@@ -1,8 +1,8 @@
 """Applies the other side's records to this side: makes the new objects, and patches the known ones in place.
 
 Runs on both sides. Either all of a patch happens or none: each step can be undone, except writes to large buffers,
-which cannot fail and come last. In the notebook, an object that cannot be made costs only itself, and becomes a
-stand-in.
+which cannot fail and come last. An object that cannot be made costs only itself, and becomes a stand-in, unless a cell
+on a rank is sure to read it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import io
 import logging
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from nbddp import _host
@@ -22,6 +22,8 @@ from nbddp._objects.buffers import blobs, devices, mappings
 from nbddp._objects.encoder import SUPPRESS
 from nbddp._objects.kinds.base import Handler
 from nbddp._objects.kinds.bulk import collector_paused
+from nbddp._objects.patch import checks
+from nbddp._objects.patch.plan import Plan
 from nbddp._objects.relink import relink
 from nbddp._objects.scan import Scan
 from nbddp._objects.stand_ins import Remote
@@ -30,8 +32,11 @@ from nbddp._protocol.records import Blob, Key, Kind, Record, Trait
 
 _log = logging.getLogger(__name__)
 
-_CODE = (Kind.CLASS, Kind.FUNCTION)
 _CONTAINERS = {Kind.LIST: list, Kind.DICT: dict, Kind.SET: set}
+_REPLACED = (
+    "could not be changed in place, so it was replaced. Variables, containers and attributes have the new object, but "
+    "other aliases of it, such as views and iterators, no longer follow."
+)
 
 
 class PatchError(Exception):
@@ -50,18 +55,27 @@ class Patch:
         reader: blobs.Reader,
         lookup: Callable[[Key], Record] | None = None,
         all_ranks: Callable[[Key], list[Record]] | None = None,
+        say: Callable[[str], None] | None = None,
+        needed: Collection[str] | None = None,
     ) -> None:
-        """`lookup` gives the records of objects that the table lacks, and `all_ranks` each rank's record."""
+        """`lookup` gives the records of objects that the table lacks, and `all_ranks` each rank's record.
+
+        On a rank, `needed` has the names that the cell is sure to read. None means all.
+        """
         self.table, self.blobs = table, reader
         self.records = dict(changed)
         self.objects: dict[Key, Any] = {}
-        #: In the notebook: what could not be patched, and why.
+        #: What could not be patched, and why.
         self.failures: dict[Key, Exception] = {}
-        self._lookup, self._all_ranks = lookup, all_ranks
-        self._parents: dict[Key, Key] = {}
+        self._plan = Plan(table, self.records, lookup)
+        self.name_of: Callable[[Key], str] = self._plan.name_of
+        self._all_ranks, self._needed = all_ranks, needed
         self._devices: dict[int, str] = {}  # by id(record)
         self._moves: dict[int, tuple[Any, str]] = {}  # by id(storage)
         self._replaced: dict[Key, Any] = {}  # the old objects
+        #: Objects that may yet be kept or replaced: by key, the old one and the new one, if that has been made.
+        self._rivals: dict[Key, tuple[Handler, Any, Any]] = {}
+        self._say = say or _host.current.notice
         # For this patch alone, as a cache keeps its classes alive.
         self._handler_of_class: Callable[[type], Handler] = functools.cache(dispatch.for_class)
         self._undo: list[Callable[[], object]] = []
@@ -75,13 +89,9 @@ class Patch:
         """The part that may fail or be interrupted. If it raises, everything is as it was."""
         try:
             with collector_paused():
-                roots = [key for key in self.records if isinstance(key, str) or key in self.table.entries]
-                order = self._order([*roots, *self.records], names=True)
-                self._note_devices(order)
-                # Unpickling an instance may run its class's methods, which may use modules and constants by name.
-                simple = [key for key in order if isinstance(key, str) and not self.records[key].refs]
-                code = self._order([key for key in order if self.records[key].kind in _CODE], names=False)
-                for self._key in dict.fromkeys([*simple, *code, *order]):
+                steps = self._plan.steps()
+                self._note_devices(steps)
+                for self._key in steps:
                     self._apply_or_excuse(self._key, self.records[self._key])
         except BaseException:
             if not self._roll_back(0):
@@ -94,11 +104,15 @@ class Patch:
 
     def finish(self, epoch: int | None) -> None:
         """The part that must not be interrupted. With no `epoch`, the table is a throwaway."""
+        self._undo.clear()
         with collector_paused():
             for action in self._writes:
                 action()
             for key, obj in self.objects.items():
                 self.table.put(key, Entry(obj, self.records[key]))
+                self.table.copiers.pop(key, None)
+            while self._rivals:
+                self._choose(next(iter(self._rivals)))
             self._settle()
             for action in (*self._after_moves, *self._last):
                 action()
@@ -108,7 +122,7 @@ class Patch:
 
     def _let_go(self) -> None:
         """These refer back to the patch, and the cycle would keep its objects and segments alive."""
-        for actions in (self._undo, self._writes, self._after_moves, self._last):
+        for actions in (self._undo, self._rivals, self._writes, self._after_moves, self._last):
             actions.clear()
 
     # What handlers ask: see `Patching`.
@@ -124,6 +138,10 @@ class Patch:
     def at_end(self, action: Callable[[], object], last: bool = False) -> None:
         (self._last if last else self._writes).append(action)
 
+    def tell(self, what: str, key: Key | None = None) -> None:
+        about = key or self._key
+        self.at_end(lambda: self._say(f"`{self.name_of(about)}`, or a part of it, {what}"), last=True)
+
     def device_for(self, storage: Record) -> str:
         return self._devices.get(id(storage)) or (devices.own() if storage.traits & Trait.GPU else "cpu")
 
@@ -138,44 +156,6 @@ class Patch:
                 yield variant, self._load(variant, state=True, resolve=lambda key: None)
 
     # The steps.
-
-    def _needs(self, key: Key, names: bool) -> Iterator[Key]:
-        """What should be patched before `key`. It fetches the records of the objects that this side lacks."""
-        entries = self.table.entries
-        record = self.records.get(key) or entries[key].record
-        if record is None:
-            return
-        for ref in record.refs[:1] if self._unwraps(key) else record.refs:
-            entry = entries.get(ref)
-            unknown = isinstance(ref, int) and entry is None and ref not in self.records
-            if unknown and self._lookup and key in self.records:
-                self.records[ref] = self._lookup(ref)
-            if ref in self.records and (names or isinstance(ref, int)):
-                self._parents.setdefault(ref, key)
-                yield ref
-            elif names and entry and entry.record and entry.record.kind in (*_CODE, Kind.NAME, Kind.CELL):
-                yield ref  # code that is here already may use a name that is only now arriving
-
-    def _order(self, roots: Iterable[Key], names: bool) -> list[Key]:
-        """Children before parents, as far as cycles allow."""
-        order: list[Key] = []
-        seen: set[Key] = set()
-        stack: list[tuple[Key | None, Iterator[Key]]] = [(None, iter(roots))]
-        while stack:
-            key, children = stack[-1]
-            child = next((child for child in children if child not in seen), None)
-            if child is not None:
-                seen.add(child)
-                stack.append((child, self._needs(child, names)))
-                continue
-            stack.pop()
-            if key is not None and key in self.records:
-                order.append(key)
-        return order
-
-    def _unwraps(self, key: Key) -> bool:
-        """Whether it is a wrapper that the ranks made, in whose place the notebook gets what it wraps."""
-        return self.table.in_notebook and key not in self.table.entries and self.records[key].kind is Kind.WRAPPER
 
     def _note_devices(self, keys: list[Key]) -> None:
         """A tensor keeps its device here, even if it has been given a new storage."""
@@ -197,30 +177,42 @@ class Patch:
             _log.debug("cannot patch a part of %s: %s", self.name_of(key), type(error).__name__)
             if isinstance(key, str) and ":" in key and isinstance(error, ImportError):
                 return  # no code here can see that module either
-            if not self.table.in_notebook:
+            if not self.table.in_notebook and key in self._sure_to_be_read:
                 raise PatchError(self.name_of(key)) from error
             self._roll_back(mark)
-            why = f"could not be brought to the notebook ({type(error).__name__}: {error}). %%ddp cells can use it."
-            if isinstance(key, str):
-                self._bind(key, Remote(f"`{key}` {why}"))
-            elif key in self.table.entries and not isinstance(self.table.entries[key].obj, Remote):
-                self.failures[key], self.objects[key] = error, self.table.entries[key].obj
-                self._replaced.pop(key, None)
-            else:
-                self.objects[key] = Remote(f"`{self.name_of(key)}`, or a part of it, {why}")
+            self._excuse(key, error)
 
-    def name_of(self, key: Key) -> str:
-        for _ in self._parents:  # no more steps than that, should they form a cycle
-            if isinstance(key, int):
-                key = self._parents.get(key, key)
-        return key.lstrip("@") if isinstance(key, str) else "a value"
+    @functools.cached_property
+    def _sure_to_be_read(self) -> Collection[Key]:
+        return self.records if self._needed is None else self._plan.reach(self._needed, names=True)
+
+    def _excuse(self, key: Key, error: Exception) -> None:
+        """Put a stand-in in its place. Only the notebook keeps an earlier value, as it can give a notice of that."""
+        entry, in_notebook = self.table.entries.get(key), self.table.in_notebook
+        cause = f"({type(error).__name__}: {error})"
+        why = f"could not be brought to the notebook {cause}. %%ddp cells can use it."
+        if not in_notebook:
+            why = f"could not be rebuilt on the ranks {cause}."
+            self.failures[key] = error
+        self._rivals.pop(key, None)
+        if isinstance(key, str):
+            self._bind(key, Remote(f"`{self.name_of(key)}` {why}"))
+        elif in_notebook and entry and not isinstance(entry.obj, Remote):
+            self.failures[key], self.objects[key] = error, entry.obj
+            self._replaced.pop(key, None)
+        else:
+            self.objects[key] = Remote(f"`{self.name_of(key)}`, or a part of it, {why}")
+            if entry and self.records[key].kind is not Kind.STORAGE:  # its tensors are replaced instead
+                self._replaced[key] = entry.obj
 
     def _apply(self, key: Key, record: Record) -> None:
         if isinstance(key, str):
             self._bind(key, self._value_of_name(record))
             return
-        if self._unwraps(key):
+        if self._plan.unwraps(key):
             return
+        if record.kind is Kind.WRAPPER and self.failures and self.failures.keys() & self._plan.reach([key], names=False):
+            raise ValueError("a part of the model could not be rebuilt")  # wrapping comes last, and must not fail
         obj, entry = self._resolve(key), self.table.entries.get(key)
         if record.kind is Kind.OPAQUE:
             return
@@ -228,25 +220,57 @@ class Patch:
         old = None
         if entry and entry.obj is obj:
             old = handler.state_of(obj)
-            only_bytes = record.kind is Kind.STORAGE or (record.kind is Kind.ARRAY and old[1] is None)
+            only_bytes = record.kind is Kind.STORAGE or (record.kind is Kind.ARRAY and old[1:] == (None, None))
             if not only_bytes:  # `overwrite` undoes those itself
                 self._undo.append(lambda: handler.fill(obj, old, record, self, handler.state_of(obj)))
-        handler.fill(obj, state, record, self, old)
-        if entry and entry.obj is not obj and not isinstance(entry.obj, Remote) and record.kind is Kind.OBJECT:
-            self.at_end(lambda: self._adopt(key, handler, entry.obj, obj))
+        distrusted = old is not None and handler.distrusts(obj)
+        try:
+            handler.fill(obj, state, record, self, old)
+        except Exception:  # its `__setstate__` may be only for a new object
+            if not distrusted:
+                raise
+            self._rivals[key] = (handler, obj, self._make_again(handler, record))
+            return
+        if distrusted:
+            self._rivals[key] = (handler, obj, None)
+        elif entry and entry.obj is not obj and not isinstance(entry.obj, Remote) and record.kind is Kind.OBJECT:
+            self._rivals[key] = (handler, entry.obj, obj)
+
+    def _make_again(self, handler: Handler, record: Record) -> Any:
+        fresh = dispatch.for_kind(record.kind).create(self._load(record, state=False), record, self)
+        handler.fill(fresh, self._load(record, state=True), record, self, None)
+        return fresh
 
     def _value_of_name(self, record: Record) -> Any:
         if record.kind is Kind.OPAQUE:
             return self._stand_in(record)
         return UNBOUND if record.kind is Kind.ABSENT else self._load(record, state=True)
 
-    def _adopt(self, key: Key, handler: Handler, old: Any, fresh: Any) -> None:
-        """Keep the old object after all if it can take the new one's contents, so that every alias follows."""
-        if handler.adopt(old, fresh):
-            self.objects[key], self._replaced[key] = old, fresh
+    def _choose(self, key: Key) -> None:
+        """Keep the old object if it is, or can be made, what a new one would be, so that every alias follows."""
+        (handler, old, fresh), record = self._rivals.pop(key), self.records[key]
+        filled = fresh is None
+        if filled:
+            if record.same(checks.form(self.table, key, old, old)[key]):
+                return
+            try:
+                self._key, fresh = key, self._make_again(handler, record)
+            except Exception:  # then there is nothing better to put in its place
+                _log.debug("a patched %s cannot be checked", type(old).__name__, exc_info=True)
+                return
+        if checks.made_like(self.table, key, handler, old, fresh, filled):
+            self.objects[key] = old
+            # Looking for its holders takes a tenth of a second, and most often `fresh` and the argument are all.
+            if key in self._replaced or sys.getrefcount(fresh) > 2:
+                self._replaced[key] = fresh
+        else:
+            if key not in self._replaced:
+                self.tell(_REPLACED, key)
+            self.objects[key], self._replaced[key] = fresh, old
+        self.table.put(key, Entry(self.objects[key], record))
 
     def _handler(self, obj: Any, record: Record) -> Handler:
-        if record.kind is Kind.OBJECT and (handler := self._handler_of_class(type(obj))).takes_objects:
+        if record.kind is Kind.OBJECT and (handler := self._handler_of_class(type(obj)).refined(obj)).takes_objects:
             return handler
         return dispatch.for_kind(record.kind)
 
@@ -256,7 +280,7 @@ class Patch:
         entry, record = self.table.entries.get(key), self.records.get(key)
         if record is None:
             return self.table.entries[key].obj
-        if self._unwraps(key):
+        if self._plan.unwraps(key):
             return self._resolve(record.refs[0])
         if entry and self._can_keep(entry, record):
             obj = entry.obj
@@ -350,8 +374,11 @@ class Patch:
                 self.objects.setdefault(key, moved)
         self._moves.clear()
         if swaps:
+            retired = {id(old): key for key, old in self._replaced.items() if not isinstance(old, Remote)}
             self._replaced.clear()
-            relink(swaps, self.table)
+            for stuck in relink(swaps, self.table) & retired.keys():
+                if self.records[retired[stuck]].kind is Kind.OBJECT:
+                    self.tell(_REPLACED, retired[stuck])
 
     def _rebase(self, epoch: int) -> None:
         """Encode the patched objects as they now are here, which may not be quite as the sender had them."""
@@ -360,23 +387,22 @@ class Patch:
         again = set()
         for key in self.objects:
             record, obj = entries[key].record, entries[key].obj
-            on_host = record and record.kind is Kind.STORAGE and obj.device.type == "cpu" and not record.traits
-            if record and (on_host or record.kind in (Kind.BULK, Kind.OPAQUE, Kind.ARRAY)):
+            on_host = record and record.kind is Kind.STORAGE and not record.traits and _is_private(obj)
+            plain_array = record and record.kind is Kind.ARRAY and not type(obj).__dictoffset__
+            if record and (on_host or plain_array or record.kind in (Kind.BULK, Kind.OPAQUE)):
                 continue  # these are as sent, and too large to hash again for nothing
             again.add(key)
-        scan.visit(sorted(again, key=str), avoid=_Known(self.table, again))
+        scan.visit(sorted(again, key=str), avoid=checks.Known(self.table, again))
         for key, record in scan.records.items():
             self.table.put(key, Entry(scan.objects[key], record, private=key not in again))
+        for key in again if len(scan.records) > len(again) else ():
+            sent, kept = self.records[key], scan.records[key].refs
+            if sent.kind is Kind.OBJECT and not sent.blobs and self.table.private_among(kept):
+                self.table.copiers[key] = (sent, set(sent.refs).difference(kept))
 
 
-class _Known:
-    """Every name, and every object in the table, but for some."""
-
-    def __init__(self, table: Table, but: set[Key]) -> None:
-        self._entries, self._but = table.entries, but
-
-    def __contains__(self, key: object) -> bool:
-        return key not in self._but and (isinstance(key, str) or key in self._entries)
+def _is_private(storage: Any) -> bool:
+    return isinstance(storage, Remote) or (storage.device.type == "cpu" and not storage.is_shared())
 
 
 class _Unpickler(pickle.Unpickler):

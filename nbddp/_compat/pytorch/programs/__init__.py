@@ -1,0 +1,1 @@
+"""Code that torch keeps outside Python: TorchScript programs, and the operators of its dispatcher."""

@@ -1,0 +1,1 @@
+"""Kinds for those of torch's objects that pickle refuses, or copies without what they share."""
