@@ -28,8 +28,11 @@ class Host:
         """Say it once in the notebook's life, however many cells and processes find it to be so."""
         self.notice(text)
 
-    def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
-        """Give a notice, or none, once every rank has offered its `value` for `key`. It never waits for a rank."""
+    def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "", topic: str = "") -> None:
+        """Give a notice, or none, once every rank has offered its `value` for `key`. It never waits for a rank.
+
+        A cell gives only the first notice on a `topic`.
+        """
 
     def append_to_log(self, path: str, text: str) -> None:
         """From a rank on another machine: add lines to one of the notebook's log files."""

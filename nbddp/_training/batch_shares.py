@@ -1,15 +1,18 @@
 """Which part of which batch this rank is working on, so that a prepared model can weigh its gradients. Runs on ranks.
 
 A prepared loader marks the tensors of each batch with its `Share`. A model that is given those tensors, or views
-of them, knows its weight for certain. Otherwise the batch drawn last by a running loop is assumed, with a notice
-wherever another batch could be meant. Nothing here communicates: every rank knows every rank's part.
+of them, knows its weight for certain. Otherwise the batch drawn last by a running loop is assumed, or among
+batches that were kept the one of that size, with a notice wherever another batch could be meant. Nothing here
+communicates: every rank knows every rank's part.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +28,9 @@ class Share:
 
     sizes: tuple[int, ...]  # real samples on each rank
     rank: int
+    loader: int = 0  # its id
+    without_grad: bool = False  # drawn so, and not in the middle of another loop
+    reweighed: bool = False  # its loss went through `mean`, with weights
     evaluated: bool = False  # drawn, or given to a model, without gradients
     forwarded: bool = False  # given to a model with gradients
     in_training: bool = False  # it, or an earlier batch of its loop, was forwarded
@@ -52,6 +58,10 @@ _marks: dict[int, tuple[Share, weakref.ref[torch.Tensor]]] = {}  # by the id of 
 _unused: dict[tuple[int, ...], Share] = {}  # of each split, the latest batch that is alive and that no model has seen
 _chosen: tuple[int, Share | None] = (-1, None)
 _passed_over: list[Share] = []  # batches with stand-ins that a loop has left behind untrained
+_kept: list[Share] = []  # a batch of each split, of loops that are over and whose batches live on, as in `cycle`
+_cell_began = 0  # the clock then
+#: The samples that each rank had from loops in a fixed order, whose results `gather` would put out of it.
+_dealt: set[tuple[int, ...]] = set()
 
 
 def weight_of(share: Share | None) -> float:
@@ -74,6 +84,7 @@ def drew(loop: object, share: Share, batch: object) -> None:
     if len(share.sizes) == 1:
         return
     share.evaluated = not torch.is_grad_enabled()
+    share.without_grad = share.evaluated and len(_running) == 1
     share.drawn = clock
     if share.before:
         share.in_training = share.before.in_training
@@ -107,9 +118,30 @@ def left(loop: object, *, finished: bool) -> None:
             _passed_over.append(share)
 
 
+def ended(firsts: Mapping[tuple[int, ...], Share], steps: Counter[tuple[int, ...]], *, in_order: bool) -> None:
+    """A loop is over. For each split it has the first batch, and the number of them."""
+    first = next(iter(firsts.values()))
+    if first.tensors:
+        _kept[:] = [share for share in (*_kept, *firsts.values()) if share.tensors]
+    if in_order and steps.total() > 1 and not first.trained:
+        ranks = range(len(first.sizes))
+        _dealt.add(tuple(sum(count * max(sizes[rank], 1) for sizes, count in steps.items()) for rank in ranks))
+
+
+def were_dealt(rows: tuple[int, ...]) -> bool:
+    """Whether a loop that is over, and did not train, gave the ranks that many samples out of several batches."""
+    return rows in _dealt and all(share.sizes != rows for share in _running.values())
+
+
+def forget_dealt() -> None:
+    """Results are being made in another way, and may have as many rows."""
+    _dealt.clear()
+
+
 def sharding(loop: object) -> None:
     """`loop` hands out batches of a shard, of which the ranks may have different numbers."""
     _sharding.add(loop)
+    forget_dealt()
 
 
 def in_shard() -> bool:
@@ -138,14 +170,17 @@ def in_use() -> Share | None:
     return _chosen[1] if _chosen[0] == clock else current()
 
 
-def evaluating(inputs: Sequence[torch.Tensor]) -> None:
-    """A model is given `inputs` without gradients."""
+def evaluating(inputs: Sequence[torch.Tensor]) -> Share | None:
+    """A model is given `inputs` without gradients. Returns their batch, if its whole loop runs so."""
     shares = _marked(inputs)
     if not shares and not _sharding:
         shares = list(_running.values())[-1:]
     for share in shares:
         share.evaluated = True
         _use(share)
+    if not shares:
+        forget_dealt()
+    return shares[0] if shares and shares[0].without_grad and shares[0] is current() else None
 
 
 def training(inputs: Sequence[torch.Tensor]) -> Share | None:
@@ -153,10 +188,13 @@ def training(inputs: Sequence[torch.Tensor]) -> Share | None:
     global _chosen
     marked = _marked(inputs)
     share = marked[0] if marked else current()
+    if not marked and _kept and not _sharding and (kept := _still_kept()):
+        share, others = _by_size(share, kept, inputs)
+    else:
+        others = marked[1:] if marked else _rivals(share, inputs)
     if share:
         share.forwarded = share.in_training = True
         _use(share)
-    others = marked[1:] if marked else _rivals(share, inputs)
     if others and not all(weigh_alike(share, other) for other in others):
         _host.current.notice(
             "a prepared model cannot tell which of several unevenly split batches its input is from, so it may weigh "
@@ -169,10 +207,10 @@ def training(inputs: Sequence[torch.Tensor]) -> Share | None:
 
 def reset() -> None:
     """The cell is over: no loop is running, even if its iterator is still referenced."""
-    global clock
+    global clock, _cell_began
     for loop in list(_running):
         left(loop, finished=False)
-    clock += 1
+    _cell_began = clock = clock + 1
     _sharding.clear()
     if not all(share.trained for share in _passed_over):
         _point_to_shard()
@@ -201,11 +239,39 @@ def _rivals(assumed: Share | None, inputs: Sequence[torch.Tensor]) -> list[Share
     if not inputs or not (_unused or _running):
         return []
     rivals = [share for share in _running.values() if not share.trained]
-    rows = {tensor.size(0) for tensor in inputs if tensor.ndim and not tensor.is_nested}
+    rows = _rows(inputs)
     if assumed is None or max(assumed.local, 1) not in rows:
         kept = [*_unused.values(), assumed and assumed.before]  # as by a loop that reads one batch ahead
         rivals += [share for share in kept if share and share.tensors and max(share.local, 1) in rows]
     return [share for share in rivals if not share.idle and (share.forwarded or not share.evaluated)]
+
+
+def _still_kept() -> list[Share]:
+    _kept[:] = [share for share in _kept if share.tensors]
+    running = {share.loader for share in _running.values()}
+    return [share for share in _kept if share.loader not in running and (share.forwarded or not share.evaluated)]
+
+
+def _by_size(
+    assumed: Share | None, kept: list[Share], inputs: Sequence[torch.Tensor]
+) -> tuple[Share | None, list[Share]]:
+    """The batch with as many rows as the inputs, if that tells on every rank; and the others that could be meant."""
+    rows, rivals = _rows(inputs), _rivals(assumed, inputs)
+    candidates = [*filter(None, [assumed]), *kept]
+    fitting = [share for share in candidates if max(share.local, 1) in rows]
+    if not fitting:
+        fits_elsewhere = any(not rows.isdisjoint(share.sizes) for share in kept)
+        reshaped = bool(inputs) and len(kept) > 1 and kept[0].drawn > _cell_began
+        return assumed, kept if fits_elsewhere or reshaped else rivals
+    for one, other in itertools.combinations(candidates, 2):
+        same_rows_somewhere = any(max(a, 1) == max(b, 1) for a, b in zip(one.sizes, other.sizes, strict=False))
+        if same_rows_somewhere and not weigh_alike(one, other):
+            return assumed, candidates
+    return fitting[0], [*fitting[1:], *(share for share in rivals if max(share.local, 1) in rows)]
+
+
+def _rows(inputs: Sequence[torch.Tensor]) -> set[int]:
+    return {tensor.size(0) for tensor in inputs if tensor.ndim and not tensor.is_nested}
 
 
 def _point_to_shard() -> None:

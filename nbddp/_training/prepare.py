@@ -13,17 +13,18 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset
 
 from nbddp import _host
 from nbddp._compat.pytorch import compiled
-from nbddp._training import pytrees, world
+from nbddp._training import world
 from nbddp._training.collectives import module_checks
 from nbddp._training.collectives.exchange import agreed, by_rank
 from nbddp._training.collectives.operations import sync
-from nbddp._training.data import sample_order
+from nbddp._training.data import same_data, sample_order
 from nbddp._training.data.prepared_loader import LoaderView, PreparedLoader
-from nbddp._training.guards import data_parallel
+from nbddp._training.guards import data_parallel, hyperparameters
+from nbddp._training.guards.evidence import POINT_TO_MAP
 from nbddp._training.model.replica import DDP_OPTIONS, IndexableReplica, Replica, fits_reducer, options_of
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,8 @@ class _Facts(NamedTuple):
     layout: list[str] | None = None
     length: int | None = None
     selection: str = ""
-    content: str = ""
+    drawn_from: str = ""
+    glance: str = ""
     reusable: bool = False
 
 
@@ -79,8 +81,8 @@ def prepare(
     _require_same("the arguments differ", [", ".join(fact.kind for fact in mine) for mine in facts], "Pass the same")
     _require_same("the options differ", settings, "Pass the same")
     by_argument = list(zip(*facts, strict=True))
-    for each in by_argument:
-        _compare(each)
+    for item, each in zip(models_and_loaders, by_argument, strict=True):
+        _compare(item, each)
 
     _log.debug("preparing %s with %s", [fact.kind for fact in facts[0]], settings[0])
     results: dict[int, Any] = {}  # by id: an argument that is given twice is wrapped once
@@ -119,7 +121,7 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
         length = sample_order.length_of(loader.dataset)
         if world.world_size() == 1:
             return _Facts("a loader", length=length)
-        return _Facts("a loader", length=length, selection=_selection(loader), content=_content(loader.dataset))
+        return _Facts("a loader", length=length, selection=same_data.selection(loader), drawn_from=same_data.drawn_from(loader), glance=same_data.glance(loader))
     what = f"argument {place}, of type {type(item).__name__},"
     raise TypeError(f"{what} is neither a torch.nn.Module nor a DataLoader. {_advice(item)}")
 
@@ -138,57 +140,34 @@ def _advice(item: Any) -> str:
     return "Pass only models and loaders."
 
 
-def _compare(each: tuple[_Facts, ...]) -> None:
+def _compare(item: Any, each: tuple[_Facts, ...]) -> None:
     if each[0].layout is not None:
-        module_checks.require_alike(_CALLER, [fact.layout or [] for fact in each])
+        module_checks.require_alike(_CALLER, [fact.layout or [] for fact in each], POINT_TO_MAP)
+        hyperparameters.preparing(_unwrap(item)[0])
         return
     advice = "It splits the data itself, so pass the same, whole loader"
     _require_same("the dataset's length differs", [fact.length for fact in each], advice)
     if len({fact.selection for fact in each}) > 1:
         raise ValueError(
             f"{_CALLER}: the loader's batch size or choice of samples differs between ranks. {advice} on every rank, "
-            "and seed any random split alike."
+            f"and seed any random split alike. {POINT_TO_MAP}"
         )
-    if len({fact.content for fact in each}) > 1:
+    loader = item.loader if isinstance(item, PreparedLoader) else item
+    if len({fact.drawn_from for fact in each}) > 1:
         _host.current.notice(
-            "nbddp.prepare was given different data on each rank. Each rank keeps only its part of every batch, so "
-            "the rest of its data is never seen. Pass the same, whole dataset on every rank."
+            "nbddp.prepare was given a sampler over different data on each rank. All ranks train one model, on the "
+            f"samples that rank 0's picks. Pass the same sampler on every rank. {POINT_TO_MAP}"
+        )
+    elif len({fact.glance for fact in each}) > 1 and same_data.samples_differ(_CALLER, loader):
+        _host.current.notice(
+            "nbddp.prepare was given different data on each rank. The ranks train one model together, each on a part "
+            f"of every batch of its own data. Pass the same, whole dataset on every rank. {POINT_TO_MAP}"
         )
 
 
 def _require_same(what: str, found: Any, advice: str) -> None:
     if len(set(found)) > 1:
-        raise ValueError(f"{_CALLER}: {what} between ranks ({by_rank(found)}). {advice} on every rank.")
-
-
-def _selection(loader: DataLoader[Any]) -> str:
-    """A digest of what picks the loader's samples, as far as that can be read without running it."""
-    root, dataset = sample_order.root_sampler(loader), loader.dataset
-    picks: list[Any] = [getattr(sample_order.outer_sampler(loader), "batch_size", None), loader.drop_last]
-    if isinstance(root, SubsetRandomSampler):
-        picks.append(_ends(root.indices))
-    elif isinstance(root, (list, tuple, range, np.ndarray, torch.Tensor)):
-        picks.append(_ends(root))
-    elif isinstance(root, torch.utils.data.DistributedSampler):
-        picks += [root.shuffle, root.shuffle and root.seed]
-    while isinstance(dataset, Subset):
-        picks.append(_ends(dataset.indices))
-        dataset = dataset.dataset
-    return pytrees.fingerprint(picks)
-
-
-def _content(dataset: Any) -> str:
-    """A digest of a few rows of data that is already in memory. Any other dataset is not asked for a sample."""
-    while isinstance(dataset, Subset):
-        dataset = dataset.dataset
-    columns = dataset.tensors if isinstance(dataset, TensorDataset) else [dataset]
-    kinds = (torch.Tensor, np.ndarray, list, tuple, range)
-    return pytrees.fingerprint([_ends(column, 2) for column in columns if type(column) in kinds])
-
-
-def _ends(sequence: Any, count: int = 64) -> list[Any]:
-    indices = range(len(sequence))
-    return [len(indices), [sequence[i] for i in indices[:count]], [sequence[i] for i in indices[-count:]]]
+        raise ValueError(f"{_CALLER}: {what} between ranks ({by_rank(found)}). {advice} on every rank. {POINT_TO_MAP}")
 
 
 def _unwrap(item: nn.Module) -> tuple[nn.Module, DistributedDataParallel | None]:

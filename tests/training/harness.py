@@ -26,8 +26,8 @@ class RecordingHost(_host.Host):
     def notice(self, text):
         self.notices.append(text)
 
-    def compare(self, key, value, *, if_same="", if_different=""):
-        self.offers[key] = value, if_same, if_different
+    def compare(self, key, value, *, if_same="", if_different="", topic=""):
+        self.offers.setdefault(key, (value, if_same, if_different, topic or key))
 
 
 class Ranks:
@@ -49,10 +49,11 @@ class Ranks:
             self.close()  # the other ranks may be in a collective
             raise
         said = [text for mine in notices for text in mine]
-        for key, (_, if_same, if_different) in offers[0].items():
-            if all(key in mine for mine in offers):
-                said.append(if_same if len({mine[key][0] for mine in offers}) == 1 else if_different)
-        self.notices = [text for text in dict.fromkeys(said) if text]
+        by_topic = {}
+        for key, (_, if_same, if_different, topic) in offers[0].items():
+            if all(key in mine for mine in offers) and not by_topic.get(topic):
+                by_topic[topic] = if_same if len({mine[key][0] for mine in offers}) == 1 else if_different
+        self.notices = [text for text in dict.fromkeys([*said, *by_topic.values()]) if text]
         return list(results)
 
     def quietly(self, function, *args):

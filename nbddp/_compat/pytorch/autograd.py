@@ -6,14 +6,16 @@ The accessors run at every step, so they ask no `Feature`: their callers do, onc
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 import torch
+import torch.utils.checkpoint
 
 from nbddp._compat.features import Feature
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=torch.Tensor)
 
 BACKWARD_PASSES = Feature(
     "Following a backward pass",
@@ -21,7 +23,10 @@ BACKWARD_PASSES = Feature(
     "nbddp.prepare cannot wrap a model, and the same_batches guard is off",
     needs=(
         "torch:_C._current_graph_task_id",
+        "torch:Tensor._backward_hooks",
         "torch:Tensor._base",
+        "torch:Tensor._post_accumulate_grad_hooks",
+        "torch:Tensor._version",
         "torch.autograd:_is_checkpoint_valid",
         "torch.autograd:Variable._execution_engine.queue_callback",
     ),
@@ -39,8 +44,45 @@ SKIPPED_FRAMES = Feature(
     probe=lambda: _skip(lambda: None, recursive=True),
 )
 
+
+_checkpoints = 0
+
+
+def _count_checkpoint(original: Callable[..., None], inputs: Any) -> None:
+    global _checkpoints
+    _checkpoints += 1
+    original(inputs)
+
+
+CHECKPOINTS = Feature(
+    "Counting reentrant checkpoints",
+    "torch",
+    "a layer under two checkpoints with use_reentrant=True has only one of its gradients averaged",
+    patches={"torch.utils.checkpoint:check_backward_validity": _count_checkpoint},
+    probe=lambda: "check_backward_validity" in torch.utils.checkpoint.CheckpointFunction.forward.__code__.co_names,
+)
+
 #: The tensor that a view is of; None for one that is no view.
 base_of: Callable[[torch.Tensor], torch.Tensor | None] = operator.attrgetter("_base")
+
+
+def checkpoints_made() -> int:
+    """With `use_reentrant=True`, since `CHECKPOINTS` was installed."""
+    return _checkpoints
+
+
+def with_hooks(parameters: Iterable[T]) -> list[T]:
+    return [p for p in parameters if p._backward_hooks or p._post_accumulate_grad_hooks]
+
+
+def gradient_hooks(parameter: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The live tables of `register_hook` and of `register_post_accumulate_grad_hook`."""
+    return parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+
+
+def version_of(tensor: torch.Tensor | None) -> object:
+    """It changes when the tensor is written to, or is another."""
+    return None if tensor is None else (id(tensor), tensor._version)
 
 
 def backward_id() -> int:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import inspect
+import sys
+import traceback
 from typing import Any
 
 from torch import nn
+from torch.optim import swa_utils
 
 from nbddp._compat.features import Feature
 
@@ -23,6 +26,22 @@ FUSED_BATCH_NORM = Feature(
     "sharing batch statistics between GPUs is slower",
     probe=lambda: list(inspect.signature(fused_batch_norm().forward).parameters)[1:] == _ARGUMENTS.split(),
 )
+UPDATE_BN = Feature(
+    "Recognising update_bn",
+    "torch",
+    "swa_utils.update_bn gives each rank the statistics of its own samples",
+    probe=lambda: "model" in inspect.signature(swa_utils.update_bn).parameters,
+)
+
+
+def model_in_update_bn() -> nn.Module | None:
+    """The model that `update_bn` is working on, if the caller runs inside it. A patch would miss earlier imports."""
+    code = inspect.unwrap(swa_utils.update_bn).__code__
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is code and UPDATE_BN.holds:
+            model: nn.Module = frame.f_locals["model"]
+            return model
+    return None
 
 
 def is_batch_norm(layer: nn.Module) -> bool:

@@ -15,6 +15,7 @@ from nbddp._kernel.run.run import Result
 from nbddp._kernel.run.state_machine import Machine
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
+from nbddp._training.guards import evidence
 
 _RED, _GREEN, _CYAN, _PLAIN = "\x1b[31m", "\x1b[32m", "\x1b[36m", "\x1b[0m"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
@@ -38,7 +39,7 @@ def error_of(result: Result, timeout: float | None, binders: Callable[[str], lis
     if result.mismatch and machine.reason in (None, "deadlock"):
         return of_mismatch(result.mismatch)
     if machine.deadlock:
-        return of_deadlock(machine.deadlock, machine)
+        return of_deadlock(machine.deadlock, machine, evidence.PREPARED_LOOP in result.evidence)
     if machine.reason == "timeout":
         return of_timeout(machine, timeout or 0)
     if machine.reason == "stop":
@@ -167,7 +168,7 @@ def _waits_in(wait: m.Wait, everyone: int) -> str:
     return f"{wait.call or wait.operation}{_PURPOSES.get(wait.detail, '')}{peer}{group}"
 
 
-def of_deadlock(deadlock: Deadlock, machine: Machine) -> RankError:
+def of_deadlock(deadlock: Deadlock, machine: Machine, prepared_loop: bool) -> RankError:
     everyone = len(machine.ranks) + len(machine.left_out)
     blocked = [rank for rank, _, _ in deadlock.waits]
     groups: dict[tuple[str, ...], list[int]] = {}
@@ -186,7 +187,7 @@ def of_deadlock(deadlock: Deadlock, machine: Machine) -> RankError:
         body.append(f"{name_ranks(finished)} finished the cell")
     if left_out := awaited_ranks.intersection(machine.left_out):
         body.append(f"{name_ranks(left_out)} did not run the cell")
-    remedy = known_errors.for_deadlock(deadlock.cause, [wait for _, wait, _ in deadlock.waits])
+    remedy = known_errors.for_deadlock(deadlock.cause, [wait for _, wait, _ in deadlock.waits], prepared_loop)
     if machine.handling:
         rank = min(machine.handling)
         body += ["", f"rank {rank} got there while handling this:", *_traceback(machine.handling[rank])]
@@ -202,7 +203,7 @@ def of_mismatch(mismatch: Mismatch) -> RankError:
         by_call.setdefault(f"called {call}" if call else "made no such call", []).append(rank)
     body = [f"{_RED}CollectiveMismatch{_PLAIN}: {headline}.", ""]
     body += [f"{name_ranks(ranks)} {call}" for call, ranks in by_call.items()]
-    body += ["", "All that was computed from there on may be garbage. " + known_errors.SAME_COLLECTIVES]
+    body += ["", "All that was computed from there on may be garbage. " + known_errors.SAME_COLLECTIVES, evidence.OWN_LOSS]
     return _error("CollectiveMismatch", sorted(mismatch.calls), f"CollectiveMismatch: {headline}", body)
 
 

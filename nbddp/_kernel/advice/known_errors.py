@@ -6,10 +6,12 @@ import re
 import signal
 
 from nbddp._protocol.messages import Exited, Wait
+from nbddp._training.guards.evidence import OWN_LOSS
 
 SAME_COLLECTIVES = (
     "Every rank must make the same collectives, in the same order, with the same root and shapes; --strict checks."
 )
+_EVERY_RANK = "Every rank of the group must make this call. Move it out of `if rank == ...`; even out loops."
 _REMEDIES = {
     r"device-side assert": (
         "A GPU kernel was given a bad value, most often a label or an index that is out of range. CUDA reports that "
@@ -40,7 +42,7 @@ _REMEDIES = {
     ),
     r"op\.preamble\.length <= op\.nbytes|Received data size doesn't match": (
         "The ranks gave one collective tensors of different sizes, or made different collectives: a mismatch. "
-        "%%ddp --strict names the call."
+        f"%%ddp --strict names the call. {OWN_LOSS}"
     ),
 }
 
@@ -58,19 +60,24 @@ def for_exit(exited: Exited) -> str:
     return for_error("Bus error" if exited.code == -signal.SIGBUS else exited.last_output)
 
 
-def for_deadlock(cause: str, waits: list[Wait]) -> str:
+def for_deadlock(cause: str, waits: list[Wait], prepared_loop: bool) -> str:
+    """`prepared_loop`: the cell iterated a prepared loader, which gives every rank as many batches."""
     purposes = {wait.detail for wait in waits}
     if cause == "left out":
         return "With --on, the other ranks do not run the cell. Leave collectives and DDP wrappers out of it."
+    in_step = "gradients" in purposes or ("training" in purposes and cause == "ended")
+    if prepared_loop and (in_step or cause in ("ended", "mismatch")):
+        certainly = "One rank left the loop, or skipped a step," if in_step else "One rank may have left the loop"
+        return f"{certainly} while another went on. {OWN_LOSS} {_EVERY_RANK * (not in_step)}".strip()
     if "forward" in purposes and "gradients" not in purposes:
         return (
             "A DDP model's forward pass talks to every rank. To evaluate on one rank, call its .module, or wrap it "
-            "with nbddp.prepare. In training, give every rank the same number of batches."
+            f"with nbddp.prepare. In training, give every rank the same number of batches. {OWN_LOSS}"
         )
-    if "gradients" in purposes or ("training" in purposes and cause == "ended"):
+    if in_step:
         return (
             "The ranks probably have uneven numbers of batches, or only some call backward(). Split the loader with "
-            "nbddp.prepare, or train inside `with net.join():`."
+            f"nbddp.prepare, or train inside `with net.join():`. Or one rank left the loop. {OWN_LOSS}"
         )
     if all(wait.operation in ("send", "recv") for wait in waits):
         return (
@@ -79,5 +86,5 @@ def for_deadlock(cause: str, waits: list[Wait]) -> str:
     if any(wait.operation == "new_group" for wait in waits):
         return "Every rank must call new_group, in the same order, even the ranks that are not members."
     if cause == "ended":
-        return "Every rank of the group must make this call. Move it out of `if rank == ...`; even out loops."
+        return f"{_EVERY_RANK} {OWN_LOSS}"
     return SAME_COLLECTIVES

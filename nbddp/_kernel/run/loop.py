@@ -42,6 +42,7 @@ class Loop:
         self._prompts = Prompts(pool, machine, can_ask, emit)
         self._waits = long_waits.LongWaits()
         self._said_who_waits = False
+        self._topics: set[str] = set()  # on which a comparison has led to a notice
         self._killed_at: float | None = None
         self.curves = Curves()
         #: What the ranks offered for comparison, by key and rank.
@@ -176,5 +177,7 @@ class Loop:
         values = self.evidence.setdefault(evidence.key, {})
         values.setdefault(rank, evidence.value)
         text = evidence.if_same if len(set(values.values())) == 1 else evidence.if_different
-        if text and len(values) == len(self._machine.ranks) > 1:
+        topic = evidence.topic or evidence.key
+        if text and len(values) == len(self._machine.ranks) > 1 and topic not in self._topics:
+            self._topics.add(topic)
             self._pool.nodes.say(text)

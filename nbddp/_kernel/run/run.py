@@ -200,7 +200,8 @@ class Run:
             if plan.discard:
                 result.weights = trip.discard("@weights") or {}
             else:
-                trip.keep(result.failed, machine.gone, plan.no_return, "diverged" in plan.order.guards)
+                advice = evidence.for_divergence(result.evidence) if "diverged" in plan.order.guards else ""
+                trip.keep(result.failed, machine.gone, plan.no_return, advice)
         finally:
             self._take_settings({rank: report.ambient for rank, report in reports.items()})
             if trip.left_shards:

@@ -53,13 +53,13 @@ class Notices:
             for name in sorted(self._made_alone & names):
                 self._say(f"`{name}` was worked out for one rank, and all {size} now have that. Make it again.")
 
-    def point_out_divergence(self, changed: Set[Key], names: Set[str]) -> None:
+    def point_out_divergence(self, changed: Set[Key], names: Set[str], advice: str) -> None:
         """After a cell that reached `names`."""
         apart = agreement.diverged(self._ledger, changed, names)
         for name in apart:
             if name not in self._diverged:
                 self._say(
                     f"the replicas of `{name}` have diverged: its parameters differ by rank, and the notebook has rank "
-                    "0's. Train through nbddp.prepare(model) or DDP(model), not the bare model or its .module."
+                    f"0's. {advice}"
                 )
         self._diverged = (self._diverged - names).union(apart)

@@ -81,7 +81,8 @@ class RoundTrip:
         """All that the run read or changed. Ask before `keep`, which may hold some of that back."""
         return self._inputs.scan.seen | self._reported.keys
 
-    def keep(self, failed: bool, gone: Collection[int], no_return: bool, check_replicas: bool) -> None:
+    def keep(self, failed: bool, gone: Collection[int], no_return: bool, if_diverged: str) -> None:
+        """`if_diverged` is the advice for a model whose replicas differ. Without any, they are not compared."""
         side, reported, reports = self._side, self._reported, self._reports
         left_out = [rank for rank in side.ledger.ranks if rank not in self._ranks]
         recovery = Recovery(side, self._quarantine, reported)
@@ -92,9 +93,9 @@ class RoundTrip:
         changed = reported.keys | reported.renewed
         if failed and reports:
             recovery.explain({rank: report.steps for rank, report in reports.items()}, gone)
-        elif check_replicas and not failed and not left_out:
+        elif if_diverged and not failed and not left_out:
             names = {key for key in self._inputs.scan.seen | changed if isinstance(key, str) and key[0] != "@"}
-            side.notices.point_out_divergence(changed, names)
+            side.notices.point_out_divergence(changed, names, if_diverged)
         inbound.keep(side, changed, no_return)
 
     def discard(self, name: str) -> Any:

@@ -216,6 +216,7 @@ class Evidence(Message):
     value: str
     if_same: str = ""
     if_different: str = ""
+    topic: str = ""
 
 
 class Logged(Message):

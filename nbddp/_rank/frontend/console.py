@@ -67,8 +67,8 @@ class Console(_host.Host):
     def notice_once(self, text: str) -> None:
         self.send(m.Notice(m.printable(text), once=True))
 
-    def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "") -> None:
-        self.send(m.Evidence(self.cell, key, value, if_same, if_different))
+    def compare(self, key: str, value: str, *, if_same: str = "", if_different: str = "", topic: str = "") -> None:
+        self.send(m.Evidence(self.cell, key, value, if_same, if_different, topic))
 
     def append_to_log(self, path: str, text: str) -> None:
         self.send(m.Logged(m.printable(path), m.printable(text)))

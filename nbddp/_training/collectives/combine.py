@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from nbddp._training import pytrees
-from nbddp._training.collectives.differentiable import all_reduce_gradient
+from nbddp import _host
+from nbddp._training import batch_shares, pytrees
+from nbddp._training.collectives.differentiable import all_reduce_gradient, keep_zero_gradients_zero
 from nbddp._training.collectives.exchange import by_rank, is_dataset
 
 _DATASET, _OTHER = "a Hugging Face dataset", "a single value"
@@ -56,6 +57,7 @@ def concatenated(values: list[Any], place: Place) -> Any:
         if not ranks:
             return max(values, key=lambda value: getattr(value, "ndim", 0))[:0]
         if len({kinds[rank] for rank in ranks}) == 1:
+            _check_order(values)
             return _join_rows(kinds[ranks[0]], values, ranks, place)
     if len(set(kinds)) > 1:
         place.refuse("type", [_describe(value) for value in values])
@@ -101,6 +103,20 @@ def averaged(values: list[Any], weights: list[float], place: Place) -> Any:
     return sum(value * weights[rank] for rank, value in zip(ranks, counted, strict=True)) / sum(weights)
 
 
+def _check_order(values: list[Any]) -> None:
+    """Rows that number just the samples that a prepared loader dealt to each rank are most likely its results."""
+
+    def rows_in_batches(value: Any) -> int:
+        batches = isinstance(value, list) and len(value) > 0 and _kind(value[0]) in _ROWS
+        return sum(len(batch) for batch in value if _kind(batch) in _ROWS) if batches else len(value)
+
+    if any(batch_shares.were_dealt(tuple(map(rows, values))) for rows in (len, rows_in_batches)):
+        _host.current.notice(
+            "nbddp.gather joined results from a prepared loader, so they are not in the dataset's order: each rank "
+            "had a part of every batch. To evaluate or predict, loop over nbddp.shard(loader) instead."
+        )
+
+
 def _average_tensors(values: list[Any], weights: list[float], ranks: list[int], place: Place) -> torch.Tensor:
     tensors = [values[rank] for rank in ranks if isinstance(values[rank], torch.Tensor)]
     own = values[place.rank]
@@ -116,6 +132,7 @@ def _average_tensors(values: list[Any], weights: list[float], ranks: list[int], 
         total = total + (part if in_graph and rank == place.rank else part.detach()) * weights[rank]
     total = total / sum(weights)
     if in_graph and place.rank not in ranks:
+        keep_zero_gradients_zero(own)
         total = total + own.flatten()[:0].sum()  # nothing, but this rank's backward pass must meet the others'
     if in_graph and len(values) > 1:
         total = all_reduce_gradient(total, place.batch_weight)

@@ -15,11 +15,33 @@ import torch.distributed as dist
 
 from nbddp._training.collectives.exchange import group_for
 
+Grads = tuple[torch.Tensor | None, ...]
+
 
 def all_reduce_gradient(common: torch.Tensor, weight: float) -> torch.Tensor:
     """`common`, whose graph leads to this rank's contribution only, now with every rank's gradient behind it."""
     result: torch.Tensor = _AllReduceGradient.apply(common, weight)  # type: ignore[no-untyped-call]
     return result
+
+
+def keep_zero_gradients_zero(value: torch.Tensor) -> None:
+    """For a value that is not to count. If it is 0 / 0, its graph would turn the zero gradient that it gets into nan."""
+    seen, pending = set(), [value.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node.next_functions:  # a parameter's node outlives the graph
+            seen.add(node)
+            node.register_hook(_no_nan_from_zeros)
+            pending += [following for following, _ in node.next_functions]
+
+
+def _no_nan_from_zeros(results: Grads, given: Grads) -> Grads | None:
+    """Where other terms of the loss flow through the node too, their nan is real."""
+    present = [grad for grad in given if grad is not None]
+    if not present or any(g is not None and (g.layout != torch.strided or g.is_nested) for g in (*results, *given)):
+        return None
+    idle = ~torch.stack([grad.any().to(present[0].device) for grad in present]).any()
+    return tuple(g if g is None else g.masked_fill(g.isnan() & idle.to(g.device), 0) for g in results)
 
 
 class _AllReduceGradient(torch.autograd.Function):

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from nbddp._errors import NbddpError
 from nbddp._training import pytrees, world
+from nbddp._training.guards.evidence import OWN_LOSS
 
 T = TypeVar("T")
 
@@ -57,7 +58,9 @@ def exchange(caller: str, value: T) -> list[T]:
     headers = [_HEADER.unpack_from(row.data) for row in rows]
     callers = [name.rstrip(b"\0").decode(errors="replace") for *_, name in headers]
     if len(set(callers)) > 1:
-        raise NbddpError(f"The ranks are in different helpers ({by_rank(callers)}). All must call them in one order.")
+        raise NbddpError(
+            f"The ranks are in different helpers ({by_rank(callers)}). All must call them in one order. {OWN_LOSS}"
+        )
 
     payloads = []
     for rank, (length, *_) in enumerate(headers):

@@ -41,7 +41,8 @@ def layout(module: nn.Module, *, devices: bool = False) -> list[str]:
     return lines
 
 
-def require_alike(caller: str, layouts: Sequence[list[str]]) -> None:
+def require_alike(caller: str, layouts: Sequence[list[str]], advice: str = "") -> None:
     for lines in itertools.zip_longest(*layouts, fillvalue="nothing more"):
         if len(set(lines)) > 1:
-            raise ValueError(f"{caller}: the model differs between ranks ({by_rank(lines)}). Build the same on all.")
+            text = f"{caller}: the model differs between ranks ({by_rank(lines)}). Build the same on all. {advice}"
+            raise ValueError(text.strip())

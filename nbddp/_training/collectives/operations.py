@@ -15,6 +15,7 @@ from nbddp import _host
 from nbddp._errors import NbddpError
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.collectives import combine, module_checks
+from nbddp._training.collectives.differentiable import keep_zero_gradients_zero
 from nbddp._training.collectives.exchange import agreed, exchange, group_for, refusing
 from nbddp._training.guards.same_file import excused
 
@@ -57,7 +58,12 @@ def mean(value: Any, weight: float | torch.Tensor = 1) -> Any:
         return value, 0.0 if stand_in else count
 
     values, weights = zip(*agreed("nbddp.mean", offer), strict=True)
+    if share and set(weights) != {1} and _in_graph(value):
+        share.reweighed = True
     if not any(weights):
+        if all(isinstance(each, torch.Tensor) and _in_graph(each) for each in values):
+            keep_zero_gradients_zero(value)  # a batch without one token must not end a long run
+            return value * 0
         raise ValueError("nbddp.mean: the weight is 0 on every rank, so there is nothing to average.")
     place = combine.Place("nbddp.mean", world.rank(), batch_shares.weight_of(share))
     return combine.averaged(list(values), list(weights), place)

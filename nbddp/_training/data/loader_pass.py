@@ -19,6 +19,7 @@ from nbddp._compat.pytorch.dataloader import copy_loader
 from nbddp._training import pytrees, world
 from nbddp._training.collectives.exchange import exchange
 from nbddp._training.data import loader_seeds, sample_order
+from nbddp._training.guards import evidence
 
 #: A rank's part of a batch, after the number of real samples that each rank has of it.
 Part = tuple[tuple[int, ...], Any]
@@ -160,7 +161,8 @@ class Stream:
             _host.current.notice(
                 "an iterable dataset yields different samples on each rank, and each rank keeps only its part of "
                 "them, so samples are lost or repeated. If the dataset splits itself between ranks, use its loader "
-                "as it is. If it shuffles with a generator of its own, seed that alike on every rank."
+                "as it is. If it shuffles with a generator of its own, seed that alike on every rank. "
+                f"{evidence.POINT_TO_MAP}"
             )
         while first:
             yield first.pop()  # popped, so that this frame does not keep the batch alive

@@ -40,6 +40,13 @@ def restore(states: States) -> None:
         _ACCESS[name][1](state)
 
 
+def seeded(seed: int) -> States:
+    """States of the CPU streams that are the same on every rank."""
+    kind = getattr(np.random, capture("numpy")["numpy"]["bit_generator"])
+    generator = torch.Generator().manual_seed(seed)
+    return {"torch": generator.get_state(), "numpy": kind(seed).state, "random": random.Random(seed).getstate()}
+
+
 def enter(loop: object, salt: object) -> None:
     """Go private for as long as `loop` runs. `salt` tells apart loops that start from the same shared state."""
     global _set_aside, _private_seed

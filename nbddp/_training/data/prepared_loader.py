@@ -10,14 +10,19 @@ from __future__ import annotations
 
 import logging
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
+from nbddp._compat.pytorch.norm_layers import model_in_update_bn
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.data import loader_pass, loader_seeds, sample_order
+from nbddp._training.data.dropped_samples import DroppedSamples
+from nbddp._training.guards import evidence
+from nbddp._training.model.batchnorm import with_shared_statistics
 
 _log = logging.getLogger(__name__)
 
@@ -81,7 +86,12 @@ class PreparedLoader(LoaderView):
             parts, salt = self._start()
         self._passes += 1
         self._epochs_seen = [_epoch_of(source) for source in self._reshufflers()]
-        return self._run(parts, salt)
+        batches = self._run(parts, salt)
+        if world.world_size() == 1:
+            return batches
+        evidence.note(evidence.PREPARED_LOOP)
+        model = model_in_update_bn()
+        return batches if model is None else with_shared_statistics(batches, model)
 
     def _start(self) -> tuple[Iterator[loader_pass.Part], object]:
         ranks, generator = world.world_size(), self.loader.generator
@@ -99,23 +109,36 @@ class PreparedLoader(LoaderView):
     def _run(self, parts: Iterator[loader_pass.Part], salt: object) -> Iterator[Any]:
         rank, several, device = world.rank(), world.world_size() > 1, world.device()
         loop = _loops[self] = object()  # what the shares and the seeds know this pass by
-        share = None
+        share, finished = None, False
+        firsts: dict[tuple[int, ...], batch_shares.Share] = {}
+        steps: Counter[tuple[int, ...]] = Counter()
+        collates = several and self.loader.batch_sampler is not None and self.loader.collate_fn is not default_collate
+        drops = DroppedSamples() if collates else None
         try:
             while True:
                 if several and not loader_seeds.is_private(loop):  # at the start, and when resumed in a later cell
                     loader_seeds.enter(loop, salt)
                 if (part := next(parts, None)) is None:
+                    finished = True
                     return
                 sizes, batch = part
                 if device.type != "cpu":
                     batch = pytrees.to_device(batch, device)
-                share = batch_shares.Share(sizes, rank, before=share if several else None)
+                share = batch_shares.Share(sizes, rank, id(self), before=share if several else None)
+                firsts.setdefault(sizes, share)
+                steps[sizes] += 1
                 batch_shares.drew(loop, share, batch)
+                if drops:
+                    drops.drew(share, batch)
                 yield batch
+                if drops:
+                    drops.left()
                 batch_shares.left(loop, finished=True)
         finally:
             batch_shares.left(loop, finished=False)
             loader_seeds.leave(loop)
+            if several and steps.total() > (0 if finished else 1):  # a look at the first batch is no loop
+                batch_shares.ended(firsts, steps, in_order=not sample_order.shuffles(self.loader))
 
     def _share(self) -> batch_shares.Share:
         if (share := batch_shares.of_loop(_loops.get(self))) is None:

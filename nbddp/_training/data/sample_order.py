@@ -62,6 +62,11 @@ def root_sampler(loader: DataLoader[Any]) -> Any:
     return outer.sampler if type(outer) is BatchSampler else outer
 
 
+def shuffles(loader: DataLoader[Any]) -> bool:
+    root = root_sampler(loader)
+    return isinstance(root, _ONE_DRAW) or getattr(root, "shuffle", False) is True
+
+
 def samplers_in(loader: DataLoader[Any]) -> list[Any]:
     """The loader's samplers, from the outside in."""
     found = [outer_sampler(loader)]

@@ -23,6 +23,8 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from nbddp import _host
+from nbddp._compat.pytorch.norm_layers import model_in_update_bn
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.collectives.exchange import exchange
 from nbddp._training.data import loader_pass, loader_seeds, sample_order
@@ -35,6 +37,7 @@ def shard(source: Any) -> Any:
     Nothing is repeated or dropped, and `gather` puts the results back in dataset order: a loader's `shuffle` and
     `drop_last` are ignored. A loader's batches keep their size, and arrive on this rank's device.
     """
+    batch_shares.forget_dealt()
     if isinstance(source, LoaderView):
         source = source.loader
     if isinstance(source, DataLoader):
@@ -72,6 +75,11 @@ class ShardedLoader(LoaderView):
         return _count(len(sample_order.unsplit(outer)))
 
     def __iter__(self) -> Iterator[Any]:
+        if world.world_size() > 1 and model_in_update_bn() is not None:
+            _host.current.notice(
+                "update_bn was given a shard, so each rank's statistics are those of its own samples. "
+                "Give it nbddp.prepare(loader)."
+            )
         with loader_seeds.shared():
             batches = self._streamed() if loader_pass.is_stream(self.loader) else self._indexed()
         return _run(batches)

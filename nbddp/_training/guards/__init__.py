@@ -21,6 +21,7 @@ GUARDS = {
     "padding": "sampler_guards",
     "data_parallel": "data_parallel",
     "same_batches": "ddp_guards",
+    "hyperparameters": "hyperparameters",
     "same_file": "same_file",
     "diverged": None,  # the kernel checks it, since only the kernel has every rank's weights
 }

@@ -30,7 +30,7 @@ class _Pass:
     order: tuple[int, int] | None  # the seed and epoch; None if it does not shuffle, or once `set_epoch` was called
     padding: tuple[int, int]  # the samples handed out by all ranks, and those in the dataset
     without_grad: bool
-    repeats: bool = False
+    before: _Pass | None = None  # the last epoch, if it had the same order
     exhausted: bool = False
     trainings: int = 0
     evaluations: int = 0
@@ -38,6 +38,16 @@ class _Pass:
     @property
     def evaluates(self) -> bool:
         return not self.trainings and (self.without_grad or self.evaluations > 0)
+
+    @property
+    def is_epoch(self) -> bool:
+        """A look at the first batch is not an epoch, and the order of an evaluation does not matter."""
+        return not self.evaluates and (self.exhausted or self.trainings > 1)
+
+    @property
+    def repeats(self) -> bool:
+        # Workers read ahead, so they may exhaust a look at a short dataset. It then trains less than its neighbour.
+        return self.before is not None and self.is_epoch and bool(self.trainings) == bool(self.before.trainings)
 
 
 _last: weakref.WeakKeyDictionary[DistributedSampler[Any], _Pass] = weakref.WeakKeyDictionary()
@@ -69,7 +79,7 @@ def _saw_forward(wrapper: object, inputs: object, output: object) -> None:
         return
     if torch.is_grad_enabled():
         _open.trainings += 1
-        if _open.trainings == 1:
+        if _open.trainings <= 2:
             _judge(_open)
     else:
         _open.evaluations += 1
@@ -117,10 +127,10 @@ def _begin(sampler: DistributedSampler[Any]) -> _Pass:
     order = (sampler.seed, sampler.epoch) if sampler.shuffle else None
     samples = len(sampler.dataset)  # type: ignore[arg-type]
     this = _Pass(id(sampler), name, order, (sampler.total_size, samples), without_grad=not torch.is_grad_enabled())
-    # A look at the first batch is not an epoch, and the order of an evaluation does not matter.
     last = _last.get(sampler)
-    if order and last and last.order == order and not last.evaluates and samples > 1:
-        this.repeats = last.exhausted or last.trainings > 1
+    if order and last and last.order == order and samples > 1:
+        was_a_look = not last.is_epoch or (last.before is not None and last.before.trainings > 0 == last.trainings)
+        this.before, last.before = last.before if was_a_look else last, None
     _open = _last[sampler] = this
 
     spans_ranks = sampler.num_replicas == world.world_size()

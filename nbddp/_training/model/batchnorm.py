@@ -7,7 +7,7 @@ state, comes back to the notebook as it was, and evaluates without any other ran
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,19 @@ class Norms:
             vars(layer).pop("forward", None)
             if forward is not None:
                 vars(layer)["forward"] = forward
+
+
+def with_shared_statistics(batches: Iterable[Any], model: nn.Module) -> Iterator[Any]:
+    """A prepared loader's batches. Every batch-norm layer of `model`, prepared or not, sees all of each."""
+    norms = Norms(model, every=True, twice_differentiable=False)
+    try:
+        for batch in batches:
+            if share := batch_shares.current():
+                share.trained = True  # a stand-in is left out of the statistics
+            norms.redirect(share, together=True)
+            yield batch
+    finally:
+        norms.restore()
 
 
 @uncompiled

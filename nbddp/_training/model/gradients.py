@@ -22,11 +22,14 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from nbddp import _host
 from nbddp._compat.pytorch import ddp_steps
-from nbddp._compat.pytorch.autograd import after_backward, backward_id, backward_is_whole, uncompiled
+from nbddp._compat.pytorch.autograd import after_backward, backward_id, backward_is_whole, uncompiled, with_hooks
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.batch_shares import Share
+from nbddp._training.guards import hyperparameters
 from nbddp._training.model.averaging import average_gradients, weighed
 from nbddp._training.model.batchnorm import Norms
+from nbddp._training.model.parameter_hooks import HeldHooks
+from nbddp._training.model.reentrancy import Reentrancy
 
 _log = logging.getLogger(__name__)
 
@@ -70,6 +73,9 @@ class Gradients:
         self._settled = False  # the gradients come from a backward pass, and were not assigned by the user
         self._verify = False  # the reducer is to be checked when the backward pass ends
         self.held = False  # inside a method of the model, which may run several backward passes of its own
+        self.reentrancy = Reentrancy()
+        self._users_hooks: HeldHooks | None = None
+        self._unsynced = False  # the gradients hold what a pass under `no_sync` left there
         everyone.add(self)
         weakref.finalize(self, _remove, self._handles)
         if higher_order:
@@ -78,6 +84,8 @@ class Gradients:
 
     def refresh(self, wrapper: DistributedDataParallel) -> None:
         """Notice parameters that were frozen, thawed, converted or replaced since the last pass."""
+        if self._users_hooks and backward_id() < 0:  # the last backward pass failed
+            self._release_hooks()
         if self.suspect or self._state != [(p.requires_grad, p.dtype) for p in self._parameters]:
             self._survey(wrapper)
             fits = self._nodes == self._reducers_nodes
@@ -85,12 +93,21 @@ class Gradients:
                 _log.debug("the parameters of a %s changed; DDP's reducer fits: %s", type(self.module).__name__, fits)
             self.reducer_fits = fits
 
+    def suits_reducer(self, wrapper: DistributedDataParallel) -> bool:
+        """After a forward pass that made reentrant checkpoints. If not, the reducer is called off."""
+        if self.reentrancy.suits_reducer(wrapper):
+            self._hook()
+            return True
+        ddp_steps.reset_reducer(wrapper)
+        self.reducer_waits = False
+        return False
+
     def aim(self, share: Share | None, *, average: bool) -> None:
         """Weigh the next gradients as `share`, and `average` them when their backward pass ends."""
         self._aim = batch_shares.clock, share, average
         if average or self.higher_order or not (share is None or share.even):
             self._hook()
-        elif self._handles and not self._verify:
+        elif self._handles and not self._verify and self.reentrancy.reached is None:
             _remove(self._handles)
 
     def aimed(self) -> tuple[Share | None, bool]:
@@ -124,6 +141,8 @@ class Gradients:
         self._aim, self._ending, self.held = (-1, None, False), None, False
         self._accumulated = self._verify = False
         self._waiting.clear()
+        self.reentrancy.reached = None
+        self._release_hooks()
         self.norms.restore()
         if retire or not self.higher_order:
             _remove(self._handles)
@@ -151,6 +170,8 @@ class Gradients:
     def at_parameter(self, marks: dict[str, Any], grads: Grads) -> Grads | None:
         self._accumulated = True
         self._end_with_backward()
+        if self.reentrancy.reached is not None:
+            self.reentrancy.reached.append(id(marks))
         share, _ = self.aimed()
         # A parameter may belong to two prepared models; `marks` is its node's, and lets only one of them weigh it.
         if share is None or share.even or grads[0] is None or marks.get("nbddp.weighed") == backward_id():
@@ -185,10 +206,24 @@ class Gradients:
                 self._hook()
         elif backward_is_whole():
             self.reducer_waits = False
+            self._hold_hooks(this.sync)
         self.aim(None if this.at_output else this.share, average=average)
         self.norms.redirect(this.share, together=True)  # checkpointing runs them again
-        if self._handles or self.norms.redirected:
+        if self._handles or self.norms.redirected or self._users_hooks:
             self._end_with_backward()  # from here, since a reentrant checkpoint's inner pass ends too early
+
+    def _hold_hooks(self, sync: bool) -> None:
+        if self._ending and self._ending():  # a pass inside another, which holds them
+            return
+        self._release_hooks()
+        if (hooked := with_hooks(self._parameters)) and world.world_size() > 1:
+            self._users_hooks = HeldHooks(hooked, averaged=sync and not self._unsynced)
+        self._unsynced = not sync
+
+    def _release_hooks(self) -> None:
+        if self._users_hooks:
+            self._users_hooks.put_back()
+            self._users_hooks = None
 
     def _end_with_backward(self) -> None:
         if self._ending is None or self._ending() is None:
@@ -198,7 +233,16 @@ class Gradients:
 
     @uncompiled
     def _end(self) -> None:
-        wrapper, (_, average) = self._wrapper(), self.aimed()
+        wrapper, hooks = self._wrapper(), self._users_hooks
+        self._release_hooks()
+        self._finish_gradients(wrapper)
+        if wrapper is not None:
+            self.reentrancy.end_backward(wrapper)
+            if hooks:
+                hooks.run(wrapper.process_group)
+
+    def _finish_gradients(self, wrapper: DistributedDataParallel | None) -> None:
+        _, average = self.aimed()
         accumulated, self._accumulated, self._ending = self._accumulated, False, None
         if not self.held:
             self.norms.restore()
@@ -209,6 +253,7 @@ class Gradients:
             self._aim = (-1, None, False)
         ours = average or (self.higher_order and wrapper.require_backward_grad_sync)
         if ours and world.world_size() > 1:
+            hyperparameters.averaging(wrapper)
             average_gradients([p for p in self._parameters if p.requires_grad], wrapper.process_group)
             ddp_steps.share_buffers(wrapper)
             if ddp_steps.unfinished_reduction(wrapper):  # it has been waiting for these gradients in vain

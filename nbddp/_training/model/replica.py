@@ -2,7 +2,7 @@
 
 DDP's reducer serves ordinary training steps, overlapped with the backward pass. Where it would be wrong or would hang
 (higher-order gradients, the model's own methods, thawed parameters, shards), gradients are averaged when the backward
-pass ends. A pass without gradients never communicates.
+pass ends. A pass without gradients communicates only to share batch statistics, in a loop that every rank runs so.
 
 All that a wrapper adds to DDP's state is the plain dict `_nbddp`, so it can be rebuilt from the model and that dict.
 """
@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
 from nbddp._compat.pytorch import ddp_steps
-from nbddp._compat.pytorch.autograd import BACKWARD_PASSES, SKIPPED_FRAMES, uncompiled, untraced
+from nbddp._compat.pytorch.autograd import BACKWARD_PASSES, CHECKPOINTS, SKIPPED_FRAMES, checkpoints_made, uncompiled, untraced
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.model import gradients
 from nbddp._training.model.gradients import Gradients, of_wrapper
@@ -74,6 +74,7 @@ class Replica(TransparentDDP):
         """DDP's state is new: start afresh on it. It uses no collective, and undoes any earlier call."""
         if earlier := of_wrapper.pop(self, None):
             earlier.rest(retire=True)
+        CHECKPOINTS.install()
         of_wrapper[self] = Gradients(self, **self._nbddp)
 
     def _nbddp_changed(self) -> None:
@@ -88,8 +89,10 @@ class Replica(TransparentDDP):
         """The wrapper's live half, the inputs on the device, and what to do with the output."""
         live, inputs = of_wrapper[self], pytrees.tensors_in((args, kwargs) if kwargs else args)
         if not torch.is_grad_enabled() or world.is_alone():
-            batch_shares.evaluating(inputs)
-            live.norms.redirect(None, together=False)
+            # Only in a loop that is without gradients as a whole can the other ranks be counted on.
+            share = batch_shares.evaluating(inputs)
+            together = share is not None and live.module.training and not world.is_alone()
+            live.norms.redirect(share if together else None, together=together)
             return live, *ddp_steps.move_inputs(self, args, kwargs), None
         share, sync = batch_shares.training(inputs), self.require_backward_grad_sync
         live.refresh(self)
@@ -104,7 +107,7 @@ class Replica(TransparentDDP):
             args, kwargs = ddp_steps.move_inputs(self, args, kwargs)
         live.aim(share, average=sync and not reduced)
         live.norms.redirect(share, together=True)
-        return live, args, kwargs, functools.partial(_finish, self, live, share, inputs, reduced)
+        return live, args, kwargs, functools.partial(_finish, self, live, share, inputs, reduced, checkpoints_made())
 
 
 class IndexableReplica(Replica):
@@ -171,9 +174,13 @@ def _finish(
     share: batch_shares.Share | None,
     inputs: list[torch.Tensor],
     reduced: bool,
+    checkpoints_before: int,
     output: Any,
 ) -> Any:
     sync = wrapper.require_backward_grad_sync
+    if reduced and sync and checkpoints_made() > checkpoints_before and not live.suits_reducer(wrapper):
+        reduced = False
+        live.aim(share, average=True)
     if reduced:
         output = ddp_steps.post_forward(wrapper, output)
         if sync:
