@@ -7,7 +7,7 @@ make the same calls. `uses` and `sets` are names of variables, separated by spac
 latest `%%ddp` cell that the cell reads or changes. `sets` are the cell's writes, which must reach the other ranks even
 if they leave rank 0's value as it was:
 
-- `x`, `x.total` and `x['total']` are assigned, and `x[:]` is assigned by some other index;
+- `x`, `x.total`, `x['total']` and `x[key]` are assigned, and `x[:]` is assigned by some other index;
 - `x.reset()` and `reset()` are called;
 - `x.` is overwritten in place, and `x.*` is overwritten with all that it holds.
 """

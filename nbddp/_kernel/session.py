@@ -79,10 +79,11 @@ class Session:
         self.turn.acquire()
         outermost, self._working = not self._working, True
         try:
-            with self.nodes.button.held():
+            with self.nodes.button.held(), contextlib.ExitStack() as stack:
                 if outermost:
                     self._said.clear()
                     self._torch_import.finish(self.nodes.button)
+                    stack.enter_context(self.variables.plain_watch.paused())
                     self.variables.notice_rebinding()
                 yield
         except KeyboardInterrupt as error:
@@ -154,7 +155,7 @@ class Session:
         self._ranks.ensure(layout)
         for notice in before_cells.notices(self.variables, inputs, layout, plan.autoreload):
             self.say(notice)
-        self.variables.notices.point_out_made_alone(inputs.needed)
+        self.variables.point_out_doubts(inputs)
         if order.mode != "debug":
             self.post_mortems.difference_update(plan.ranks)
         return plan

@@ -103,6 +103,10 @@ class Ledger:
     def lacking(self, rank: int) -> Set[Key]:
         return self._lacking[rank]
 
+    def is_apart(self, key: Key) -> bool:
+        """Whether some rank has a value of its own, in this pool or parked."""
+        return key in self._own or any(key in parked for parked in self._parked.values())
+
     def is_sharded(self, key: Key) -> bool:
         return any(record.kind is Kind.SHARD for record in self.variants(key))
 
@@ -160,8 +164,13 @@ class Ledger:
 
     # Values change. `writes` says when.
 
-    def assign(self, key: Key, record: Record) -> None:
-        """The notebook has changed this, so it is so on every rank."""
+    def assign(self, key: Key, record: Record, keep: Callable[[Record], Record | None] = lambda own: None) -> bool:
+        """The notebook has changed this. A rank's own value, parked or not, becomes what `keep` makes of it.
+
+        Returns whether that was None for some rank, which then has the notebook's.
+        """
+        places = [by_rank for by_rank in (self._own, *self._parked.values()) if key in by_rank]
+        kept = [{rank: keep(own) for rank, own in by_rank[key].items()} for by_rank in places]
         if old := self._notebook.get(key):
             self.level([key])
             # The notebook sees a whole tensor on its own device, and cannot tell how the ranks keep it.
@@ -170,6 +179,12 @@ class Ledger:
                 record = msgspec.structs.replace(record, traits=record.traits | placement)
         self._set_in_notebook(key, record)
         self.mark_stale([key])
+        for by_rank, made in zip(places if old else (), kept, strict=False):
+            own = {rank: value for rank, value in made.items() if value and not value.same(record)}
+            if own or (by_rank is not self._own and record.traits & Trait.SIZED):
+                by_rank[key] = own
+                self.hold(own.values())
+        return bool(old) and any(None in made.values() for made in kept)
 
     def level(self, keys: Iterable[Key]) -> None:
         """Give every rank the notebook's value of these keys."""

@@ -10,38 +10,35 @@ from collections.abc import Callable, Collection, Container, Mapping, Set
 
 import msgspec
 
+from nbddp._objects.table import Entry
 from nbddp._protocol.records import ABSENT, Key, Kind, Record, Trait
-from nbddp._rules import attributes
-from nbddp._rules.ledger import EVERY, Ledger, Records
+from nbddp._rules import attributes, cached_answers
+from nbddp._rules.ledger import Ledger, Records
 
 Say = Callable[[str], None]
+_MADE_OF_PARTS = (Kind.LIST, Kind.DICT, Kind.SET, Kind.BULK, Kind.OBJECT, Kind.TENSOR)
 
 
-def by_notebook(ledger: Ledger, changed: Mapping[Key, Record], in_notebook: Container[Key], say: Say) -> None:
-    """A scan of the notebook has found these changes. `in_notebook` has the keys of the objects that it holds."""
+def by_notebook(ledger: Ledger, changed: Mapping[Key, Record], in_notebook: Mapping[Key, Entry], say: Say) -> None:
+    """A scan of the notebook has found these changes. `in_notebook` has the objects that it holds."""
     _level_views_of_resized(ledger, changed)
-    for key, record in changed.items():
-        _assign(ledger, key, _keeping_wrappers(ledger, key, record, in_notebook), (), say)
+    answers = cached_answers.find(ledger, changed, in_notebook, say)
+    lost = [key for key, new in changed.items() if _assign(ledger, key, _keeping_wrappers(ledger, key, new, in_notebook))]
+    for key, rank, record in answers:
+        ledger.set_own(key, rank, record)
+    _say_lost(ledger, lost, say)
 
 
-def attributes_assigned(ledger: Ledger, key: Key, names: Collection[str], say: Say) -> None:
-    """The notebook has assigned these attributes or keys of an object, perhaps the very values that they had."""
-    if names and key in ledger.per_rank and key in ledger.notebook:
-        _assign(ledger, key, ledger.notebook[key], names, say)
+def parts_assigned(ledger: Ledger, key: Key, parts: Collection[attributes.Part], say: Say) -> None:
+    """The notebook has assigned these parts of an object, perhaps the very values that they had."""
+    if key in ledger.notebook and _assign(ledger, key, ledger.notebook[key], parts):
+        _say_lost(ledger, [key], say)
 
 
-def name_assigned(ledger: Ledger, name: str) -> None:
-    """The notebook has bound a name to an object that the ranks know, so their own versions of it give way."""
-    # `best = model` must leave each rank its BatchNorm statistics, unless a resize has left no other way out.
-    stop = None if ledger.has_parked else lambda record: record.traits & Trait.TRAINABLE
-    ledger.level(ledger.reach([name], EVERY, names=False, stop=stop))
-
-
-def contents_assigned(ledger: Ledger, key: Key, deep: bool) -> None:
-    """The notebook has written into an object. `deep`: into all that it holds, as `load_state_dict` does."""
-    # The values of a tensor or a view are in the memory that it refers to.
-    deep = deep or _is_view(ledger.notebook.get(key))
-    ledger.level(ledger.reach([key], EVERY, names=False) if deep else [key])
+def overwritten(ledger: Ledger, keys: Set[Key]) -> None:
+    """The notebook has written all of these objects, but not the objects that they hold."""
+    _level_views_of_resized(ledger, {key: ledger.notebook[key] for key in keys & ledger.notebook.keys()})
+    ledger.level(keys)
 
 
 def by_ranks(
@@ -86,20 +83,21 @@ def drop_unpicklable(ledger: Ledger, reports: Mapping[int, Records]) -> set[Key]
     return dropped
 
 
-def _assign(ledger: Ledger, key: Key, record: Record, assigned: Collection[str], say: Say) -> None:
-    before, owns = ledger.notebook.get(key), dict(ledger.own_records(key))
-    ledger.assign(key, record)
-    if before is None:
-        return
-    for rank, own in owns.items():
-        if kept := attributes.merged(before, record, own, assigned):
-            ledger.set_own(key, rank, kept)
-        elif lost := [item for item in attributes.overwritten(before, record, own) if str(item) not in assigned]:
-            name = next(iter(ledger.names_reaching([key])), "a variable")
-            say(
-                f"the notebook changed a dict in `{name}`, so every rank now has all of it, with rank 0's value for "
-                f"{', '.join(sorted(map(repr, lost))[:5])}."
-            )
+def _assign(ledger: Ledger, key: Key, record: Record, assigned: Collection[attributes.Part] = ()) -> bool:
+    """Returns whether a rank has lost more of its own than the notebook wrote."""
+    before = ledger.notebook.get(key, ABSENT)
+    lost = ledger.assign(key, record, lambda own: attributes.merged(before, record, own, assigned))
+    if lost and record.kind is Kind.TENSOR:
+        overwritten(ledger, {record.storage})
+    return lost and record.kind in _MADE_OF_PARTS and not record.traits & (Trait.INCIDENTAL | Trait.PARAMETER)
+
+
+def _say_lost(ledger: Ledger, keys: Collection[Key], say: Say) -> None:
+    for name in ledger.names_reaching(keys):
+        say(
+            f"the notebook changed part of `{name}`, whose other parts were each rank's own, and every rank now has "
+            "rank 0's. To keep them, make such a change in a %%ddp cell."
+        )
 
 
 def _level_views_of_resized(ledger: Ledger, changed: Mapping[Key, Record]) -> None:

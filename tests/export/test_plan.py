@@ -156,8 +156,9 @@ def test_what_may_differ_from_the_notebook_is_said_with_its_cell(source, said):
 @pytest.mark.parametrize(
     "source, sets, text",
     [
-        ("n = 0; m.n = d['a b'] = d[n] = 0", {"n", "m.n", "d['a\\x20b']", "d[:]"}, None),
-        ("m.reset(); d['a'].clear(); print(m)", {"m.reset()", "d['a'].clear()"}, None),
+        ("n = 0; m.n = d['a b'] = d[n + 1] = 0", {"n", "m.n", "d['a\\x20b']", "d[:]"}, None),
+        ("m.reset(); d['a'].clear(); print(m)", {"d['a'].clear()"}, None),
+        ("for k in d: d[k] = 0", set(), 'for k in d: d[k] = 0; script.wrote("d[k]")'),
         ("if m: n = 0  # why", set(), 'if m: n = 0; script.wrote("n")  # why'),
         ("m.n = 0\nm = d", {"m"}, 'm.n = 0; script.wrote("m.n")\nm = d'),
         ("for n in d: pass", set(), 'for n in d: script.wrote("n"); pass'),

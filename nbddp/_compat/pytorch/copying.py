@@ -48,6 +48,12 @@ _SHARED_MEMORY = Feature(
     "it must be called again on the other side",
     ["torch:UntypedStorage._get_shared_fd", "torch.multiprocessing.reductions:shared_cache"],
 )
+_VERSIONS = Feature(
+    "Seeing a write to a tensor",
+    "torch",
+    "a plain cell's write of the values that it had does not reach the other ranks",
+    ["torch:Tensor._version"],
+)
 _IN_USE = Feature(
     "Copying a loader or a scaler that is in use",
     "torch",
@@ -57,6 +63,11 @@ _IN_USE = Feature(
         and uses_attributes("torch.amp:GradScaler", "_per_optimizer_states")()
     ),
 )
+
+
+def version_of(tensor: Any) -> int | None:
+    """A count of the writes to it and to its views. None if it keeps none."""
+    return int(tensor._version) if _VERSIONS.holds and not tensor.is_inference() else None
 
 
 def hook_tables(tensor: Any) -> tuple[Any, ...]:

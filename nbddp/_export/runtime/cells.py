@@ -130,15 +130,16 @@ class Cells:
             process.shared_settings(group, ranks[0], left_out),
             given_names.provided(self._namespace, group),
             global_rank.left_alone() if left_out and len(ranks) == 1 else contextlib.nullcontext(),
+            turn.watching(),
         ):
             yield
+            turn.wrote(sets)
         cell_boundary.end_cell()
         frameworks.change_world()
         if left_out:
             rebound = {name for name, value in self._namespace.items() if before.get(name) != id(value)}
             rebound |= {path.partition(".")[0] for path in sets}
             turn.bound(group.broadcast(rebound, ranks[0]), by_all=False)
-            turn.wrote(sets)
             turn.end()
             process.share_submodules(group, ranks[0], left_out, [self._namespace.get(name) for name in rebound])
         self._streams.after_ddp_cell(ranks)
@@ -155,12 +156,12 @@ class Cells:
         before = dict(self._namespace)
         with process.shared_settings(group, 0, range(1, group.size)), group.in_order(one_by_one=in_turn):
             self._in_shared_cell = everywhere
-            with group.hidden(), self._placing(), process.silenced(group.rank != 0):
+            with group.hidden(), self._placing(), process.silenced(group.rank != 0), self._turn.watching():
                 yield
+                self._turn.wrote(sets)
             self._in_shared_cell = False
         cell_boundary.end_cell()
         self._streams.after_plain_cell()
-        self._turn.wrote(sets)
         bound = {name for name, value in self._namespace.items() if before.get(name, UNBOUND) is not value}
         bound = {name for name in bound if not isinstance(self._namespace[name], types.ModuleType)}
         self._bound |= bound

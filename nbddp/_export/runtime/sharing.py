@@ -12,9 +12,10 @@ Invariants:
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from nbddp import _host
@@ -25,9 +26,9 @@ from nbddp._objects.scan import Scan
 from nbddp._objects.table import Namespace, Table
 from nbddp._protocol.records import Key, Kind
 from nbddp._rules import writes
-from nbddp._rules.assignments import Observer
 from nbddp._rules.deliveries import refusal
 from nbddp._rules.ledger import NOTEBOOK, Ledger, Records
+from nbddp._rules.observed import Observer
 
 _log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Turn:
         self._follower = Follower(self._table)
         self._ledger = Ledger()
         self._ledger.resize(group.size)
+        self._observer = Observer(self._table, self._ledger, self._ledger.level, _host.current.notice)
         self._epochs = itertools.count(1)
         #: The variables that the turn has used or bound.
         self.names: set[str] = set()
@@ -58,11 +60,20 @@ class Turn:
             self._ahead = True
 
     def wrote(self, paths: Iterable[str]) -> None:
-        """Tell the ledger of writes that may have left no trace. This needs no other rank."""
+        """While `watching`: these writes may have left no trace. This needs no other rank."""
         if self._leads and self._ledger.per_rank:
-            observer = Observer(self._table, self._ledger, self._ledger.level, _host.current.notice)
             for path in paths:
-                unseen_writes.tell(observer, path)
+                unseen_writes.tell(self._observer, path)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around a cell that the leader runs for the others. What it writes is known to the ledger afterwards."""
+        if self._leads and self._ledger.per_rank:
+            self._observer.watch(self._ledger.notebook)
+        try:
+            yield
+        finally:
+            self._observer.settle()
 
     def use(self, older: Collection[str], *, lend: bool) -> None:
         """Before a cell, which uses these too. With `lend`, followers have the leader's values until the turn ends."""

@@ -1,21 +1,20 @@
 """Reads the notation of `sets`, in the script's process that plays the notebook.
 
-A write of the value that was there already leaves nothing for a scan to find. A kernel sees such writes by adding calls
-to a cell's code. A script names them, and they reach the same `Observer` from here. `nbddp.script` has the notation.
+A write of the value that was there already leaves nothing for a scan to find. Tensors and attributes are watched, as in
+a kernel. What a kernel sees by marking a cell's code, a script names. `nbddp.script` has the notation.
 """
 
 from __future__ import annotations
 
 import ast
 import functools
-import logging
+import inspect
+from typing import Any
 
+from nbddp._objects.table import UNBOUND
 from nbddp._rules import writes
-from nbddp._rules.assignments import Instrumenter, Observer
-
-_log = logging.getLogger(__name__)
-
-_OBSERVER = "__nbddp_observer__"
+from nbddp._rules.ledger import EVERY
+from nbddp._rules.observed import OVERWRITING, Observer, is_array, is_tensor
 
 
 def tell(observer: Observer, path: str) -> None:
@@ -25,18 +24,44 @@ def tell(observer: Observer, path: str) -> None:
         observer.forget([name])
         key = observer.table.keys.get(id(variables.get(name)))
         if dot and key:
-            writes.contents_assigned(observer.ledger, key, deep=rest == "*")
+            deep = rest == "*" or is_tensor(variables[name]) or is_array(variables[name])
+            writes.overwritten(observer.ledger, observer.ledger.reach([key], EVERY, names=False) if deep else {key})
         return
-    for call in _calls_for(path):
-        try:
-            eval(call, variables, {_OBSERVER: observer})
-        except (NameError, AttributeError, LookupError):  # the cell has removed it since, and a scan sees that
-            _log.debug("%s is gone", path, exc_info=True)
+    match _parsed(path):
+        case ast.Attribute(owner, attribute):
+            observer.set_attribute(_follow(owner, variables), attribute)
+        case ast.Subscript(owner, index):
+            observer.set_item(_follow(owner, variables), _follow(index, variables))
+        case ast.Call(ast.Name(function)):
+            for name in observer.sure_writes(variables.get(function)):
+                observer.bound(name)
+        case ast.Call(ast.Attribute(owner, method)):
+            found = _follow(owner, variables)
+            if method in OVERWRITING or (is_tensor(found) and method in ("zero_", "fill_", "copy_")):
+                observer.called(found, "fill")
 
 
 @functools.cache
-def _calls_for(path: str) -> list[str]:
-    written = ast.parse(path, mode="eval").body
-    finder = Instrumenter(_OBSERVER, is_shared=lambda name: True, is_function=lambda name: True)
-    calls = finder.before_call(written.func) if isinstance(written, ast.Call) else finder.after_assignment([written])
-    return [f"{_OBSERVER}.{call}" for call in calls]
+def _parsed(path: str) -> ast.expr:
+    return ast.parse(path, mode="eval").body
+
+
+def _follow(path: ast.expr, variables: dict[str, Any]) -> Any:
+    """What it leads to, without running the user's properties again. `UNBOUND` if it leads nowhere any more."""
+    match path:
+        case ast.Name(name):
+            return variables.get(name, UNBOUND)
+        case ast.Constant(value):
+            return value
+        case ast.Slice():
+            return slice(None)
+        case ast.Attribute(inner, name):
+            owner = _follow(inner, variables)
+            return UNBOUND if isinstance(inspect.getattr_static(owner, name, None), property) else getattr(owner, name, UNBOUND)
+        case ast.Subscript(inner, index):
+            owner, key = _follow(inner, variables), _follow(index, variables)
+            if isinstance(owner, dict) and key.__hash__:
+                return dict.get(owner, key, UNBOUND)
+            if isinstance(owner, list | tuple) and type(key) is int and -len(owner) <= key < len(owner):
+                return owner[key]
+    return UNBOUND

@@ -191,9 +191,9 @@ class DDPMagics(Magics, Settings):
             return
         try:
             session.variables.modules.resolve()
-            if session.variables.any_shared:
+            if session.variables.any_shared or session.variables.any_apart:
                 with session.working():  # entering it frees what the cell has deleted or rebound
-                    pass
+                    session.variables.plain_watch.end()
             if session.pool.layout is None and session.nodes.healthy:
                 session.pool.warm_up()
                 session.pool.preload()

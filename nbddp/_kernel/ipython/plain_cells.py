@@ -1,4 +1,4 @@
-"""Looks at each plain cell before it runs: to fetch what it needs, to warn of per-rank values, to see assignments.
+"""Looks at each plain cell before it runs: to fetch what it needs, to warn of per-rank values, to see writes.
 
 A cell is left as it is, at no cost, while the ranks have nothing that the notebook has not.
 """
@@ -16,21 +16,18 @@ from nbddp._errors import NbddpError
 from nbddp._kernel.advice import failures
 from nbddp._kernel.ipython.cell_source import magics_in
 from nbddp._kernel.session import Session
+from nbddp._kernel.variables import Reach
 from nbddp._objects import names as analysis
 
 _log = logging.getLogger(__name__)
 _LISTING_MAGICS = frozenset({"who", "whos", "who_ls", "store", "debug", "run"})
-#: The session whose plain cells are watched. The code that is added to them finds it by an import, which binds no name.
-watched: Session
-_OBSERVER = f"__import__({__name__!r}, fromlist=['_']).watched.variables.observer"
 
 
 class Watch(ast.NodeTransformer):
     """IPython calls `visit` with each plain cell's tree, and with the code that `%time` and its like run."""
 
     def __init__(self, session: Session) -> None:
-        global watched
-        self._session = watched = session
+        self._session = session
         self._variables = session.variables
 
     def visit(self, node: ast.AST) -> Any:
@@ -58,30 +55,33 @@ class Watch(ast.NodeTransformer):
             return tree
         try:
             with self._session.working():
-                self._prepare_for(tree, used)
+                reach = self._prepare_for(tree, used)
         except (NbddpError, KeyboardInterrupt) as error:
             # IPython lets only this class of exception stop a cell.
             rejected = type(type(error).__name__, (InputRejected,), {})(str(error))
             shown = error if isinstance(error, NbddpError) else failures.stopped([], "fetching was stopped")
             rejected._render_traceback_ = shown._render_traceback_  # type: ignore[union-attr]
             raise rejected from None
-        return self._variables.instrument(tree, _OBSERVER)
+        if not self._variables.any_apart:
+            return tree
+        return self._variables.plain_watch.begin(tree, reach, used.reads | used.attributes)
 
-    def _prepare_for(self, tree: ast.Module, used: analysis.Names) -> None:
+    def _prepare_for(self, tree: ast.Module, used: analysis.Names) -> Reach:
         variables, nodes = self._variables, list(ast.walk(tree))
         loaded = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
         updated = {n.target.id for n in nodes if isinstance(n, ast.AugAssign) and isinstance(n.target, ast.Name)}
         roots = (used.reads & (loaded | updated)) | used.mentions
         while True:  # what is pulled may lead to more
-            names, wanted = variables.reach(roots, everything=_sees_all_variables(tree, used, roots))
-            if not wanted:
+            reach = variables.reach(roots, everything=_sees_all_variables(tree, used, roots))
+            if not reach.behind:
                 break
             with self._session.showing():
-                variables.pull(wanted)
-        for name in names:  # `from random import seed`, which the cell is about to call
+                variables.pull(reach.behind)
+        for name in reach.names:  # `from random import seed`, which the cell is about to call
             seed_hooks.unwrapped.get(id(variables.namespace.get(name)), lambda: None)()
         perhaps_assigned = used.writes - used.binds - updated  # as in `with no_grad(): out = ...`, then `out`
-        variables.notices.point_out_differences(names - perhaps_assigned)
+        variables.notices.point_out_differences(reach.names - perhaps_assigned)
+        return reach
 
 
 def _sees_all_variables(tree: ast.Module, used: analysis.Names, roots: set[str]) -> bool:

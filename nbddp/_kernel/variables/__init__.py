@@ -6,9 +6,7 @@ one. The ledger, the object table and the blobs are private to this package.
 
 from __future__ import annotations
 
-import ast
 import logging
-import types
 from collections.abc import Callable, Collection, Iterable, Set
 from typing import Any
 
@@ -18,15 +16,16 @@ from nbddp._kernel.variables import plain_code, rank_values
 from nbddp._kernel.variables.blob_store import Transfer
 from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
+from nbddp._kernel.variables.plain_code import Reach
+from nbddp._kernel.variables.plain_watch import PlainWatch
 from nbddp._kernel.variables.recovery import Quarantine
 from nbddp._kernel.variables.round_trip import RoundTrip
 from nbddp._objects.names import Names
 from nbddp._objects.table import PROVIDED, UNBOUND, Namespace
 from nbddp._protocol.records import ABSENT, Key, Kind, Trait
-from nbddp._rules import assignments
 from nbddp._rules.ledger import EVERY
 
-__all__ = ["Delivery", "Inputs", "RoundTrip", "Transfer", "Variables"]
+__all__ = ["Delivery", "Inputs", "Reach", "RoundTrip", "Transfer", "Variables"]
 _log = logging.getLogger(__name__)
 
 
@@ -38,8 +37,7 @@ class Variables:
         self._outbound = Outbound(side)
         self._quarantine = Quarantine(side)
         self.modules, self.notices = self._outbound.modules, side.notices
-        #: What the calls that `instrument` adds to a plain cell must reach.
-        self.observer = assignments.Observer(side.table, side.ledger, side.forget, side.say)
+        self.plain_watch = PlainWatch(side)
 
     # Around a run.
 
@@ -50,6 +48,16 @@ class Variables:
     def publish(self, inputs: Inputs) -> None:
         """Make the notebook's changes to those the ranks' values."""
         self._outbound.publish(inputs)
+
+    def point_out_doubts(self, inputs: Inputs) -> None:
+        """Before a cell: what it reads that may not be what the user thinks."""
+        names = inputs.needed | inputs.code.reads
+        self.notices.point_out_made_alone(names)
+        for name in self._side.observer.doubts.take(names):
+            self._side.say(
+                f"a plain cell may have written to `{name}`, but left rank 0's value as it was, so each rank still has "
+                f"its own. If it was meant for all ranks, do it in a %%ddp cell."
+            )
 
     def round_trip(self, inputs: Inputs, ranks: list[int], frozen: Set[Key]) -> RoundTrip:
         return RoundTrip(self._side, self._outbound, self._quarantine, inputs, ranks, frozen)
@@ -68,18 +76,9 @@ class Variables:
         """Whether the ranks have anything that the notebook has not. If not, plain cells need no watching."""
         return bool(self._side.behind or self._ledger.per_rank or self._ledger.was_resized)
 
-    def reach(self, roots: Set[str], everything: bool) -> tuple[set[str], set[Key]]:
-        """The names that plain code which reads `roots` can get at, and the keys to pull before it runs."""
+    def reach(self, roots: Set[str], everything: bool) -> Reach:
+        """What plain code which reads `roots` can get at."""
         return plain_code.reach(self._side, roots, everything)
-
-    def instrument(self, cell: ast.Module, observer: str) -> ast.Module:
-        """Have a plain cell report its assignments. `observer` is an expression that gives `self.observer`."""
-
-        def is_function(name: str) -> bool:
-            return isinstance(self.namespace.get(name), types.FunctionType)
-
-        assignments.Instrumenter(observer, self._ledger.names.__contains__, is_function).visit(cell)
-        return ast.fix_missing_locations(cell)
 
     def notice_rebinding(self) -> None:
         """A name that the notebook has assigned or deleted is no longer the ranks' own, and their copy is freed."""

@@ -26,6 +26,7 @@ from nbddp._protocol import messages as m
 from nbddp._protocol.records import Blob, Key, Kind, Record
 from nbddp._rules.deliveries import refusal
 from nbddp._rules.ledger import EVERY, NOTEBOOK, Ledger
+from nbddp._rules.observed import Observer
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class NotebookSide:
         self.store = Store(pool)
         self.placement = Placement(self.table, self.ledger)
         self.notices = Notices(self.ledger, self.say)
+        self.observer = Observer(self.table, self.ledger, self.forget, self.say)
         self.behind: set[Key] = set()
         self.epochs = itertools.count(1 << 62)  # far from the ranks' own
         self._may_have_lost = False

@@ -11,11 +11,13 @@ import logging
 import sys
 import types
 from collections.abc import Iterable, Set
+from dataclasses import dataclass
 from typing import Any
 
 from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._objects import names as analysis
 from nbddp._objects.kinds.base import ATOMS
+from nbddp._objects.origins import is_library
 from nbddp._objects.table import UNBOUND, Table
 from nbddp._protocol.records import Key
 from nbddp._rules.ledger import EVERY
@@ -25,17 +27,28 @@ _log = logging.getLogger(__name__)
 _MOST_FOR_VALUES, _MOST_FOR_NOTICES = 200_000, 2_000
 
 
-def reach(side: NotebookSide, roots: Set[str], everything: bool) -> tuple[set[str], set[Key]]:
-    """The names that code which reads `roots` can get at, and the keys among them that the notebook is behind on."""
-    walk = _Walk(side.table, _MOST_FOR_VALUES if side.behind else _MOST_FOR_NOTICES)
+@dataclass
+class Reach:
+    """What a plain cell can get at."""
+
+    names: set[str]
+    keys: set[Key]
+    #: The code of the user's own functions and methods.
+    functions: list[types.CodeType]
+    #: The keys to pull before it runs.
+    behind: set[Key]
+
+
+def reach(side: NotebookSide, roots: Set[str], everything: bool) -> Reach:
+    walk, ledger = _Walk(side.table, _MOST_FOR_VALUES if side.behind else _MOST_FOR_NOTICES), side.ledger
     try:
         walk.run(roots)
     except Exception:  # a proxy or a tensor subclass that refuses to be looked into may lead anywhere
         _log.debug("a plain cell's inputs could not be followed", exc_info=True)
-        return set(roots), set(side.behind)
-    if everything or not walk.complete or "__main__" in walk.names:
-        return walk.names, set(side.behind)
-    return walk.names, side.ledger.reach([*walk.names, *walk.keys], EVERY) & side.behind
+        walk.complete = False
+    everything = everything or "__main__" in walk.names
+    keys = set(ledger) if everything else ledger.reach([*walk.names, *walk.keys], EVERY)
+    return Reach(walk.names, keys, walk.functions, keys & side.behind if walk.complete else set(side.behind))
 
 
 class _Walk:
@@ -44,6 +57,7 @@ class _Walk:
         self._pending: list[Any] = []
         self.names: set[str] = set()
         self.keys: set[Key] = set()
+        self.functions: list[types.CodeType] = []
         self.complete = True
 
     def run(self, roots: Iterable[str]) -> None:
@@ -71,13 +85,15 @@ class _Walk:
     def _members(self, obj: Any) -> list[Any]:
         torch = sys.modules.get("torch")
         if isinstance(obj, types.FunctionType):
+            if not is_library(obj.__module__ or "builtins"):
+                self.functions.append(obj.__code__)
             if obj.__globals__ is self._table.namespace.variables:
                 used = analysis.of_code(obj.__code__)
                 self._read(used.reads)
                 self.complete = self.complete and not used.dynamic
             return [*(obj.__closure__ or ()), obj.__defaults__, obj.__kwdefaults__, vars(obj)]
         if isinstance(obj, type):
-            return [*vars(obj).values(), *obj.__bases__] if obj.__module__ == "__main__" else []
+            return [*vars(obj).values(), *obj.__bases__] if not is_library(str(obj.__module__)) else []
         if isinstance(obj, types.GeneratorType | types.CoroutineType):
             self.complete = False
             return []
