@@ -16,7 +16,7 @@ from types import CodeType
 _DYNAMIC = frozenset({"globals", "eval", "exec"})
 _DYNAMIC_AT_TOP = _DYNAMIC | {"locals", "vars", "dir"}
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
-_QUERY_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")  # pandas: df.query("age > @limit")
+QUERY_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")  # pandas: df.query("age > @limit")
 _SHELL_VARIABLE = re.compile(r"\$(\w+)|\{([^{}]*)\}")
 
 
@@ -28,6 +28,8 @@ class Names:
     writes: set[str] = field(default_factory=set)
     #: The writes that happen whenever the code runs to its end.
     binds: set[str] = field(default_factory=set)
+    #: Of a cell: the names that the functions and classes which it defines read.
+    later: set[str] = field(default_factory=set)
     #: Words in strings that a library or a magic may look up as names.
     mentions: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
@@ -56,7 +58,7 @@ def of_code(code: CodeType) -> Names:
             for part in ("reads", "writes", "mentions", "attributes", "imports"):
                 getattr(names, part).update(getattr(inner, part))
         elif isinstance(constant, str) and names.attributes & {"query", "eval"}:
-            names.mentions.update(_QUERY_VARIABLE.findall(constant))
+            names.mentions.update(QUERY_VARIABLE.findall(constant))
     names.dynamic = not _DYNAMIC.isdisjoint(names.reads)
     return names
 
@@ -211,7 +213,7 @@ class _CellWalker(ast.NodeVisitor):
             elif node.func.attr in ("system", "getoutput"):
                 self._mention(" ".join(map("".join, _SHELL_VARIABLE.findall(texts[0]))))
             elif node.func.attr in ("query", "eval"):
-                self.names.mentions.update(_QUERY_VARIABLE.findall(texts[0]))
+                self.names.mentions.update((QUERY_VARIABLE if "@" in texts[0] else _IDENTIFIER).findall(texts[0]))
         self.generic_visit(node)
 
     def _mention(self, source: str) -> None:
@@ -224,6 +226,7 @@ class _CellWalker(ast.NodeVisitor):
         """Let the compiler say which names of a nested scope are global."""
         module = ast.fix_missing_locations(ast.Module([node], []))
         inner = of_code(compile(module, "<cell>", "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True))
+        self.names.later |= inner.reads
         for name in inner.reads - {own}:
             self.read(name)
         if own in inner.reads:  # recursion, or `class Net(Net)`

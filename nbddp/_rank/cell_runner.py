@@ -133,7 +133,7 @@ class CellRunner:
         self.variables.finish(patch)
         files.clear()
         self._provide(order.provided)
-        self.variables.begin()
+        self.variables.begin(order.roots)
         self._process_state.begin(unpickled=bool(order.changes))
 
     def _provide(self, provided: dict[str, str]) -> None:

@@ -1,7 +1,7 @@
 """Keeps a rank's variables in step with the notebook's: it takes the notebook's changes, and reports its own.
 
 Changes are taken all or none. A report has every name that the cell rebound, and all that changed in what its roots
-reach; the bulk bytes stay here until the kernel fetches them.
+reach or that `stray_writes` finds; the bulk bytes stay here until the kernel fetches them.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import linecache
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -31,6 +31,7 @@ from nbddp._protocol.records import Changes, Key, Kind, decode_changes, encode_c
 from nbddp._rank.distributed.replicas import replicated
 from nbddp._rank.frontend import tracebacks
 from nbddp._rank.gpu.freeing import Releasing
+from nbddp._rank.stray_writes import StrayWrites
 
 
 class Variables:
@@ -50,6 +51,7 @@ class Variables:
         self._epoch = self._supplies = 0
         self._supplied: set[str] = set()
         self._step_hooks: list[Any] = []
+        self._strays = StrayWrites(self.table, ())
 
     def receive(self, data: bytes, files: Sequence[File], epoch: int) -> Patch:
         """Prepare a patch; the caller finishes it once it cannot be interrupted."""
@@ -84,7 +86,8 @@ class Variables:
         self._epoch = epoch
         self._supplied.update(names)
 
-    def begin(self) -> None:
+    def begin(self, roots: Collection[str]) -> None:
+        self._strays = StrayWrites(self.table, roots)
         self._supplies, self._supplied = 0, set()
         self._before = self._identities()
         wrappers.wrapped_lately.clear()
@@ -119,6 +122,7 @@ class Variables:
         try:
             scan.visit(sorted(names.union(roots, self._supplied)), also_former=True)
             scan.visit(sorted(self.releasing.adrift & self.table.entries.keys(), key=str), also_former=True)
+            scan.visit(self._strays.changed(scan.seen), also_former=True)
             if scan.blind:
                 scan.visit(list(self.table.entries), also_former=True)
         finally:

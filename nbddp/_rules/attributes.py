@@ -37,11 +37,11 @@ def merged(before: Record, after: Record, own: Record, assigned: Collection[Part
     if own.kind is Kind.LIST:  # an index means the same to both only if nothing has moved
         if old.keys() != new.keys() or changed & apart or not theirs.keys() >= changed.union(assigned):
             return None
-    elif (_REST, 0) in changed & apart and own.kind is Kind.TENSOR:  # the notebook's shape may not fit its memory
-        return None
-    elif any(sort == _REST for sort, _ in changed & apart) and own.kind is Kind.OBJECT:
-        return None
-    elif _has_items(old) and not _has_items(new) and _has_items(theirs.keys() - old.keys()):  # `clear`, or `del`?
+    elif (
+        ((_REST, 0) in changed & apart and own.kind is Kind.TENSOR)
+        or (any(sort == _REST for sort, _ in changed & apart) and own.kind is Kind.OBJECT)
+        or (_has_items(old) and not _has_items(new) and _has_items(theirs.keys() - old.keys()))
+    ):  # the notebook's shape may not fit its memory
         return None
     changed.update(assigned)
     kept = {part: value for part, value in theirs.items() if part in new or part not in changed}
@@ -97,7 +97,13 @@ def _put_together(kind: Kind, table: Table) -> Any:
         case Kind.CLASS:
             return rest[0], items_of(attributes), rest[1]
     other, members, setter, has_items = rest.values()
-    return items_of(attributes) if attributes else None, other, members, tuple(items.items()) if has_items else None, setter
+    return (
+        items_of(attributes) if attributes else None,
+        other,
+        members,
+        tuple(items.items()) if has_items else None,
+        setter,
+    )
 
 
 class _Reference:

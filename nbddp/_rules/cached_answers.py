@@ -34,7 +34,9 @@ def find(
         without = attributes.merged(before, before, after, [(attributes.ATTRIBUTE, name) for name in caches])
         if caches and without:
             for rank in ledger.ranks:
-                found.append((key, rank, attributes.merged(before, without, ledger.record(key, rank) or before) or without))
+                found.append(
+                    (key, rank, attributes.merged(before, without, ledger.record(key, rank) or before) or without)
+                )
         elif private := [name for name in filled if name.startswith("_") or name in caches]:
             if not any(ledger.notebook.get(part, ABSENT).traits & Trait.PARAMETER for part in below):
                 for name in ledger.names_reaching([key]):

@@ -286,7 +286,9 @@ class Ledger:
             return
         # ZeRO's optimizer keeps a rank's share of the state in an ordinary one.
         sized = [key for key, record in self._notebook.items() if record.traits & Trait.SIZED]
-        shares = {ref for key in sized if self._notebook[key].traits & Trait.TRAINABLE for ref in self._notebook[key].refs}
+        shares = {
+            ref for key in sized if self._notebook[key].traits & Trait.TRAINABLE for ref in self._notebook[key].refs
+        }
         for key, record in list(self._notebook.items()):
             if record.traits & Trait.TRAINABLE and record.kind is Kind.OBJECT and key not in shares:
                 parts = self.reach([key], EVERY, names=False, stop=lambda part: part.traits & Trait.SIZED)

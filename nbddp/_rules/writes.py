@@ -23,7 +23,9 @@ def by_notebook(ledger: Ledger, changed: Mapping[Key, Record], in_notebook: Mapp
     """A scan of the notebook has found these changes. `in_notebook` has the objects that it holds."""
     _level_views_of_resized(ledger, changed)
     answers = cached_answers.find(ledger, changed, in_notebook, say)
-    lost = [key for key, new in changed.items() if _assign(ledger, key, _keeping_wrappers(ledger, key, new, in_notebook))]
+    lost = [
+        key for key, new in changed.items() if _assign(ledger, key, _keeping_wrappers(ledger, key, new, in_notebook))
+    ]
     for key, rank, record in answers:
         ledger.set_own(key, rank, record)
     _say_lost(ledger, lost, say)

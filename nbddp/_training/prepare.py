@@ -121,7 +121,13 @@ def _examine(item: Any, place: int, given: dict[str, Any]) -> _Facts:
         length = sample_order.length_of(loader.dataset)
         if world.world_size() == 1:
             return _Facts("a loader", length=length)
-        return _Facts("a loader", length=length, selection=same_data.selection(loader), drawn_from=same_data.drawn_from(loader), glance=same_data.glance(loader))
+        return _Facts(
+            "a loader",
+            length=length,
+            selection=same_data.selection(loader),
+            drawn_from=same_data.drawn_from(loader),
+            glance=same_data.glance(loader),
+        )
     what = f"argument {place}, of type {type(item).__name__},"
     raise TypeError(f"{what} is neither a torch.nn.Module nor a DataLoader. {_advice(item)}")
 

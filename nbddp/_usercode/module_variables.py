@@ -13,10 +13,11 @@ import linecache
 import re
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from typing import Any
 
 from nbddp._objects import dispatch
+from nbddp._objects.kinds.base import ATOMS
 from nbddp._objects.origins import is_importable, is_library
 from nbddp._usercode.tracking import LoadedModules, modified
 
@@ -34,6 +35,11 @@ class ModuleVariables:
         self._assigned: set[str] = set()
         #: What cannot be pickled is left as each process's own import made it.
         self.unsendable: set[str] = set()
+        #: What plain cells write into, as `config.CFG` in `config.CFG["lr"] = 1`; and then the objects, by id.
+        self._holders: set[tuple[str, ...]] = set()
+        self._changed: set[int] = set()
+        #: Those of them that each process would otherwise keep its own of, and whether the user has been told.
+        self._overridden: dict[str, bool] = {}
         self._loaded = LoadedModules()
         self.edited, self.locations = self._loaded.edited, self._loaded.locations
 
@@ -44,9 +50,31 @@ class ModuleVariables:
                 if all(part.isidentifier() for part in path):
                     self._paths.add(path)
 
+    def note_changes(self, plain_cell: ast.AST) -> None:
+        for node in ast.walk(plain_cell):
+            match node:
+                case (
+                    ast.Attribute(holder, ctx=ast.Store())
+                    | ast.Subscript(holder, ctx=ast.Store())
+                    | ast.Attribute(holder, "update" | "append" | "extend")
+                ):
+                    self._holders.add(tuple(ast.unparse(holder).partition("[")[0].split(".")))
+
+    def overridden(self) -> list[str]:
+        """Each is given once."""
+        new = [name.replace(":", ".") for name, told in self._overridden.items() if not told]
+        self._overridden = dict.fromkeys(self._overridden, True)
+        return new
+
     def resolve(self) -> None:
         """Once the cell has run, since it may have imported the module too."""
         self._loaded.refresh()
+        while self._holders:
+            root, *rest = self._holders.pop()
+            holder = self._variables.get(root)
+            while rest and isinstance(holder, types.ModuleType):
+                holder = vars(holder).get(rest.pop(0))
+            self._changed.add(id(holder))
         while self._paths:
             root, *between, attribute = self._paths.pop()
             owner = self._variables.get(root)
@@ -70,14 +98,20 @@ class ModuleVariables:
             name = pending.pop()
             if name not in seen and name != "__main__" and not is_library(name):
                 seen.add(name)
-                found.update(_data_in(sys.modules[name], pending))
+                module = sys.modules[name]
+                own = set(_set_by_each_process(str(module.__file__), modified(name)))
+                for variable in [
+                    n for n in own if type(held := vars(module).get(n)) not in ATOMS and id(held) in self._changed
+                ]:
+                    self._overridden.setdefault(f"{name}:{variable}", False)
+                    own.remove(variable)
+                found.update(_data_in(module, own, pending))
         found.update(name for name in self._assigned if name.partition(":")[0] in seen)
         return found - self.unsendable
 
 
-def _data_in(module: types.ModuleType, others: list[str]) -> Iterator[str]:
+def _data_in(module: types.ModuleType, per_process: Set[str], others: list[str]) -> Iterator[str]:
     """Also adds to `others` the modules that this one uses."""
-    per_process = _set_by_each_process(str(module.__file__), modified(module.__name__))
     for name, value in list(vars(module).items()):
         if name.startswith("__") or name in per_process:
             continue
@@ -111,6 +145,9 @@ def _set_by_each_process(path: str, modified: int) -> frozenset[str]:
             if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
                 continue
             names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-            if _DEPENDS_ON_THE_PROCESS.search(ast.unparse(statement)) or any(node.id in found for node in names):
+            words = [node.id for node in names if isinstance(node.ctx, ast.Load)]  # and not those in its strings
+            words += (node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
+            words += (f"{ast.unparse(node.func)}(" for node in ast.walk(statement) if isinstance(node, ast.Call))
+            if _DEPENDS_ON_THE_PROCESS.search(" ".join(words)) or any(node.id in found for node in names):
                 found.update(node.id for node in names if isinstance(node.ctx, ast.Store))
     return frozenset(found)

@@ -185,7 +185,11 @@ def names_of(side):
 @pytest.mark.parametrize("case", IN_PLACE)
 def test_it_is_changed_in_place_in_both_directions(case, said):
     make, change, look = IN_PLACE[case]
-    alone, sender, receiver = started(make), started(make), Side({"__name__": "__main__", "__builtins__": vars(builtins)}, False)
+    alone, sender, receiver = (
+        started(make),
+        started(make),
+        Side({"__name__": "__main__", "__builtins__": vars(builtins)}, False),
+    )
     names = names_of(sender)
     sender.send(receiver, names)
     objects = sender.variables["x"], receiver.variables["x"]

@@ -1,77 +1,24 @@
 """What writes mean, on the records of real objects. Each rank is a table in this process."""
 
-import ast
-import itertools
 import pickle
-from types import SimpleNamespace
 
 import pytest
+from rules.world import World
 
 from nbddp._errors import NbddpError
-from nbddp._objects.buffers.blobs import Reader
-from nbddp._objects.patch import Patch
-from nbddp._objects.scan import Scan
-from nbddp._objects.table import UNBOUND, Namespace, Table
+from nbddp._objects.table import UNBOUND
 from nbddp._protocol.records import ABSENT
-from nbddp._rules import assignments, deliveries, provided, writes
-from nbddp._rules.ledger import NOTEBOOK, Ledger
+from nbddp._rules import deliveries, provided
 
-
-class World:
-    def __init__(self, size=2):
-        self.ledger, self.notices, self.epochs = Ledger(), [], itertools.count(1)
-        self.notebook = Table(Namespace({}), in_notebook=True)
-        self.resize(size)
-
-    def resize(self, size):
-        self.ledger.resize(size)
-        self.tables = {rank: Table(Namespace({}), in_notebook=False) for rank in range(size)}
-
-    def changes(self, table, epoch):
-        scan = Scan(table, epoch)
-        names = {*table.namespace.variables, *(key for key in table.entries if isinstance(key, str))}
-        scan.visit(sorted(names - {"__builtins__", "SimpleNamespace", "observer"}))
-        scan.commit(changed := scan.changes())
-        return changed
-
-    def patch(self, table, records):
-        patch = Patch(table, records, Reader({}, {}, {}), self.ledger.notebook.__getitem__)
-        patch.prepare()
-        patch.finish(next(self.epochs))
-
-    def forget(self, names):
-        for name in names:
-            self.ledger.forget(name)
-        self.notebook.drop(names)
-
-    def plain(self, code):
-        variables = self.notebook.namespace.variables
-        tree = assignments.Instrumenter("observer", self.ledger.names.__contains__, lambda _: False).visit(
-            ast.parse(code)
-        )
-        variables["observer"] = assignments.Observer(self.notebook, self.ledger, self.forget, self.notices.append)
-        variables["SimpleNamespace"] = SimpleNamespace
-        exec(compile(ast.fix_missing_locations(tree), "<cell>", "exec"), variables)
-
-    def ddp(self, code, on=None, bound=()):
-        changed = self.changes(self.notebook, next(self.epochs))
-        writes.by_notebook(self.ledger, changed, self.notebook.entries, self.notices.append)
-        ranks, reports = on or list(self.tables), {}
-        for parcel in deliveries.parcels(self.ledger, set(self.ledger.names), ranks):
-            for rank in parcel.ranks:
-                self.patch(self.tables[rank], parcel.records)
-                self.ledger.delivered(parcel.records, rank)
-        epoch = next(self.epochs)
-        for rank in ranks:
-            exec(code, {"rank": rank, "SimpleNamespace": SimpleNamespace}, self.tables[rank].namespace.variables)
-            reports[rank] = self.changes(self.tables[rank], epoch)
-        left_out = self.tables.keys() - ranks
-        renewed = writes.by_ranks(self.ledger, reports, ranks[0], left_out, set(bound), failed=False)
-        self.patch(self.notebook, {key: self.ledger.record(key, NOTEBOOK) for key in renewed})
-
-    def values(self, expression):
-        self.ddp("pass")
-        return [eval(expression, dict(table.namespace.variables)) for table in self.tables.values()]
+METER = """
+class Meter:
+    def __init__(self, n): self.n = self.own = n
+    def reset(self):
+        if self.n >= 0: self.n = 0
+"""
+SLOTS = "import dataclasses\n@dataclasses.dataclass(slots=True)\nclass S:\n    a: int\n    b: int\n"
+TENSOR = "import torch; x = torch.full((2,), rank)"
+ARRAY = "import numpy; x = numpy.full(2, rank)"
 
 
 @pytest.mark.parametrize(
@@ -88,6 +35,38 @@ class World:
         ("x = SimpleNamespace(a=rank, b=rank)", "x.a = 7", "x.a, x.b", [(7, 0), (7, 1)]),
         ("x = SimpleNamespace(a=rank, b=rank)", "x.a = 0", "x.a, x.b", [(0, 0), (0, 1)]),
         ("x = SimpleNamespace(a=rank, b=rank)", "del x.a", "vars(x)", [{"b": 0}, {"b": 1}]),
+        (f"{SLOTS}x = S(rank, rank)", "x.a = 0", "x.a, x.b", [(0, 0), (0, 1)]),
+        ("class C: a = b = rank", "C.a = 0", "C.a, C.b", [(0, 0), (0, 1)]),
+        ("x = rank", "import contextlib\nwith contextlib.nullcontext(0) as x: pass", "x", [0, 0]),
+        ("x = [rank, rank]", "x[1] = 5", "x", [[0, 5], [1, 5]]),
+        ("x = [rank]", "x[:] = [0]", "x", [[0], [0]]),
+        ("x = {'own': rank, 'lr': 1}", "x['lr'] = 2", "x", [{"own": 0, "lr": 2}, {"own": 1, "lr": 2}]),
+        ("x = {'a': rank, 'b': rank}", "for k in 'a': x[k] = 0", "x", [{"a": 0, "b": 0}, {"a": 0, "b": 1}]),
+        ("x = {'a': rank, 'b': rank}", "x.update(a=0)", "x", [{"a": 0, "b": 0}, {"a": 0, "b": 1}]),
+        (
+            "import collections; x = collections.Counter(a=rank, b=rank)",
+            "x['a'] = 0",
+            "x['a'], x['b']",
+            [(0, 0), (0, 1)],
+        ),
+        ("y = [rank]; x = [y]", "x.clear()", "x, y", [([], [0]), ([], [1])]),
+        ("y = [rank]; z = [5]; x = y", "x = z", "x, y", [([5], [0]), ([5], [1])]),
+        ("x = [rank]; y = [rank]", "for z in (x, y): pass", "x, y, z", [([0], [0], [0]), ([1], [1], [1])]),
+        (f"{METER}x = {{'a': Meter(rank)}}", "x['a'].reset()", "x['a'].n, x['a'].own", [(0, 0), (0, 1)]),
+        (f"{METER}x = [Meter(rank)]", "[m.reset() for m in x]", "x[0].n, x[0].own", [(0, 0), (0, 1)]),
+        (TENSOR, "x.sum()", "x.tolist()", [[0, 0], [1, 1]]),
+        (TENSOR, "torch.nn.init.zeros_(x)", "x.tolist()", [[0, 0], [0, 0]]),
+        (TENSOR, "x.data.mul_(0)", "x.tolist()", [[0, 0], [0, 0]]),
+        (TENSOR, "x.unsqueeze_(0)", "x.tolist()", [[[0, 0]], [[1, 1]]]),
+        (
+            "import torch; x = torch.ones(1 + rank)",
+            "x.requires_grad_()",
+            "len(x), x.requires_grad",
+            [(1, True), (2, True)],
+        ),
+        (ARRAY, "x.fill(0)", "x.tolist()", [[0, 0], [0, 0]]),
+        (ARRAY, "x[:] = 0", "x.tolist()", [[0, 0], [0, 0]]),
+        (ARRAY, "x *= 0", "x.tolist()", [[0, 0], [0, 0]]),
     ],
 )
 def test_a_write_by_the_notebook_changes_what_it_wrote_and_no_more(on_ranks, in_notebook, expression, expected):
@@ -98,12 +77,85 @@ def test_a_write_by_the_notebook_changes_what_it_wrote_and_no_more(on_ranks, in_
     assert world.notices == []
 
 
-def test_a_key_that_ranks_lose_their_own_value_for_is_named():
+@pytest.mark.parametrize(
+    ("on_ranks", "in_notebook"),
+    [("x = [rank]", "x.append(1)"), ("x = {rank}", "x.add(5)"), (TENSOR, "x[0] = 0"), (ARRAY, "x[1] = 7")],
+)
+def test_a_change_that_costs_the_ranks_their_other_parts_is_named(on_ranks, in_notebook):
     world = World()
-    world.ddp("x = {'mine': rank, 'lr': 1}")
-    world.plain("x['lr'] = 2")
-    assert world.values("x") == [{"mine": 0, "lr": 2}] * 2
-    assert ["`x`" in notice and "'mine'" in notice for notice in world.notices] == [True]
+    world.ddp(on_ranks)
+    world.plain(in_notebook)
+    first, second = world.values("repr(x)")
+    assert first == second
+    assert ["`x`" in notice and "rank 0's" in notice for notice in world.notices] == [True]
+
+
+@pytest.mark.parametrize(
+    ("on_ranks", "in_notebook"),
+    [
+        ("x = {'n': rank}\ndef reset(): x['n'] = 0", "reset()"),
+        ("x = [1] * rank\ndef reset(todo): todo.clear()", "reset(x)"),
+        ("x = SimpleNamespace(n=rank)\ndef reset(): x.n = 0", "reset()"),
+        ("x = rank\ndef reset(really):\n    global x\n    if really: x = 0", "reset(True)"),
+        ("x = {0, rank}", "x.discard(1)"),
+        ("x = rank", "for i in range(3): x *= i"),
+    ],
+)
+def test_a_write_that_cannot_be_seen_changes_nothing_and_is_named_once(on_ranks, in_notebook):
+    world = World()
+    world.ddp(on_ranks)
+    before = world.values("repr(x)")
+    world.plain(in_notebook)
+    assert world.values("repr(x)") == world.values("repr(x)") == before
+    assert world.notices == ["a plain cell may have written to `x`"]
+
+
+def test_a_function_that_only_writes_to_its_own_objects_raises_no_doubt():
+    world = World()
+    world.ddp(
+        "x = {'n': rank}\ndef table():\n    out = {}\n    for k in x: out[k] = x[k]\n    out['n'] = 0\n    return out"
+    )
+    world.plain("table()")
+    assert world.values("x['n']") == [0, 1] and world.notices == []
+
+
+def test_watching_leaves_no_trace_and_evaluates_nothing_twice():
+    world = World()
+    world.ddp(f"{METER}m = Meter(rank); d = {{'n': rank}}; total = rank")
+    world.plain(
+        "import cloudpickle; calls = []\n"
+        "def get(value): calls.append(1); return value\n"
+        "copied = cloudpickle.dumps(Meter)\n"
+        "for total in range(2000): get(d)[get('n')] = get(m).n = total\n"
+        "try: get(d)[[]] = 1\nexcept TypeError: pass"
+    )
+    variables = world.table.namespace.variables
+    assert len(variables["calls"]) == 6001 and b"nbddp" not in variables["copied"]
+    assert "__setattr__" not in vars(variables["Meter"]) and not [name for name in variables if "nbddp" in name]
+
+
+def test_an_answer_cached_in_the_notebook_stays_there():
+    world = World()
+    world.ddp(
+        "import functools\nclass Data:\n    _mean = None\n    @functools.cached_property\n"
+        "    def total(self): return sum(self.rows)\nx, y = Data(), Data(); x.rows, y.rows = [rank], [rank]"
+    )
+    world.plain("x.total")
+    assert world.values("x.total") == [0, 1] and world.notices == []
+    world.plain("y._mean = sum(y.rows)")
+    world.values("y")
+    assert ["`_mean` in `y`" in notice for notice in world.notices] == [True]
+
+
+def test_setting_an_attribute_does_not_make_a_parked_value_good_at_another_size():
+    world = World()
+    world.ddp("x = SimpleNamespace(a=rank, b=rank)")
+    world.resize(3)
+    world.plain("x.a = 0")
+    with pytest.raises(NbddpError, match="`x` was made for each of 2 ranks"):
+        world.values("x")
+    world.resize(2)
+    assert world.values("x.a, x.b") == [(0, 0), (0, 1)]
 
 
 def test_ranks_that_are_left_out_take_the_leads_writes_and_keep_the_rest():

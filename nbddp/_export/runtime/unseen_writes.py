@@ -57,7 +57,11 @@ def _follow(path: ast.expr, variables: dict[str, Any]) -> Any:
             return slice(None)
         case ast.Attribute(inner, name):
             owner = _follow(inner, variables)
-            return UNBOUND if isinstance(inspect.getattr_static(owner, name, None), property) else getattr(owner, name, UNBOUND)
+            return (
+                UNBOUND
+                if isinstance(inspect.getattr_static(owner, name, None), property)
+                else getattr(owner, name, UNBOUND)
+            )
         case ast.Subscript(inner, index):
             owner, key = _follow(inner, variables), _follow(index, variables)
             if isinstance(owner, dict) and key.__hash__:

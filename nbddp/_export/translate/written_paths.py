@@ -37,7 +37,9 @@ def find(tree: ast.Module, usage: Usage, uses: Set[str]) -> tuple[set[str], dict
 
 def _written(statement: ast.AST, uses: Set[str], setters: Set[str]) -> Iterator[ast.expr]:
     match statement:
-        case ast.Expr(ast.Call(ast.Attribute(owner, method) as callee)) if method in _IN_PLACE and _is_path(owner, uses):
+        case ast.Expr(ast.Call(ast.Attribute(owner, method) as callee)) if method in _IN_PLACE and _is_path(
+            owner, uses
+        ):
             yield ast.Call(callee, [], [])
         case ast.Expr(ast.Call(ast.Name(function) as callee)) if function in setters:
             yield ast.Call(callee, [], [])

@@ -203,7 +203,11 @@ def of_mismatch(mismatch: Mismatch) -> RankError:
         by_call.setdefault(f"called {call}" if call else "made no such call", []).append(rank)
     body = [f"{_RED}CollectiveMismatch{_PLAIN}: {headline}.", ""]
     body += [f"{name_ranks(ranks)} {call}" for call, ranks in by_call.items()]
-    body += ["", "All that was computed from there on may be garbage. " + known_errors.SAME_COLLECTIVES, evidence.OWN_LOSS]
+    body += [
+        "",
+        "All that was computed from there on may be garbage. " + known_errors.SAME_COLLECTIVES,
+        evidence.OWN_LOSS,
+    ]
     return _error("CollectiveMismatch", sorted(mismatch.calls), f"CollectiveMismatch: {headline}", body)
 
 

@@ -17,9 +17,6 @@ from nbddp._objects import names
 
 _FIRST_LINE = "# %%ddp\n"
 _CELL_MAGIC = re.compile(r"\A((?:\s*(?:#.*)?\n)*)%%(\w+).*")
-_OF_RANK = {"rank", "local_rank", "world_size", "get_rank", "shard"}
-#: `x.to(rank)` and `DDP(model, device_ids=[rank])` have the same value on any rank.
-_ONLY_PLACEMENT = {"to", "device_ids"}
 _numbers: dict[str, int] = {}
 places.cell_numbers.insert(0, _numbers)
 
@@ -87,18 +84,6 @@ def _is_python(text: str) -> bool:
             return bool(ast.parse(text))
     except (builtins.SyntaxError, ValueError):
         return False
-
-
-def depending_on_rank(tree: ast.Module) -> set[str]:
-    """The names that a cell works out from its rank or the number of ranks. On one rank, nothing else shows that."""
-    found: set[str] = set()
-    for statement in tree.body:
-        if isinstance(statement, ast.Assign):
-            words = set(re.findall(r"\w+", ast.unparse(statement.value)))
-            if not words.isdisjoint(_OF_RANK | found) and words.isdisjoint(_ONLY_PLACEMENT):
-                nodes = (node for target in statement.targets for node in ast.walk(target))
-                found.update(n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
-    return found
 
 
 def magics_in(tree: ast.AST) -> list[str]:

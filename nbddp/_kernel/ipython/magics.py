@@ -32,6 +32,7 @@ from nbddp._objects.table import UNBOUND, Namespace
 from nbddp._options import Parser, PoolOptions, cell_parser, hoist_magic, parse_cell_line, split_line
 from nbddp._protocol import messages as m
 from nbddp._training import metrics
+from nbddp._usercode import rank_dependence
 
 _decorators: Any = magic  # their annotations do not admit methods
 #: So that `%reload_ext` loses none of the ranks' own values.
@@ -73,7 +74,7 @@ class DDPMagics(Magics, Settings):
                 else:
                     self._show_result(session.run(order, code.names, options).output)
                     alone = len(session.pool.ranks) == 1
-                    from_rank = cell_source.depending_on_rank(code.tree) if alone else set()
+                    from_rank = rank_dependence.names(code.tree, session.shell.user_ns) if alone else set()
                     session.variables.notices.note_bound(code.names.binds, from_rank)
             except RankError as error:
                 if (options.pdb or self.pdb) and session.post_mortems:

@@ -1,6 +1,6 @@
 """Looks at each plain cell before it runs: to fetch what it needs, to warn of per-rank values, to see writes.
 
-A cell is left as it is, at no cost, while the ranks have nothing that the notebook has not.
+A cell is left as it is while the ranks have nothing that the notebook has not.
 """
 
 from __future__ import annotations
@@ -47,11 +47,15 @@ class Watch(ast.NodeTransformer):
 
     def _watch(self, tree: ast.Module) -> ast.Module:
         self._variables.modules.note_assignments(tree)
-        if not (self._variables.any_apart or seed_hooks.unwrapped):
+        self._variables.modules.note_changes(tree)
+        if not (self._variables.any_shared or self._variables.any_apart or seed_hooks.unwrapped):
             return tree
         try:
             used = analysis.of_cell(tree)
         except SyntaxError:  # IPython is about to say so
+            return tree
+        self._variables.note_plain_cell(used)
+        if not (self._variables.any_apart or seed_hooks.unwrapped):
             return tree
         try:
             with self._session.working():

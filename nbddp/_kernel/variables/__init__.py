@@ -37,6 +37,7 @@ class Variables:
         self._outbound = Outbound(side)
         self._quarantine = Quarantine(side)
         self.modules, self.notices = self._outbound.modules, side.notices
+        self.note_plain_cell = self._outbound.unnamed.note_plain_cell
         self.plain_watch = PlainWatch(side)
 
     # Around a run.
@@ -53,6 +54,11 @@ class Variables:
         """Before a cell: what it reads that may not be what the user thinks."""
         names = inputs.needed | inputs.code.reads
         self.notices.point_out_made_alone(names)
+        for name in self.modules.overridden():
+            self._side.say(
+                f"each rank worked out its own `{name}` on import, but the notebook has changed it, so all now have the "
+                "notebook's. To keep theirs, make the change in a %%ddp cell."
+            )
         for name in self._side.observer.doubts.take(names):
             self._side.say(
                 f"a plain cell may have written to `{name}`, but left rank 0's value as it was, so each rank still has "

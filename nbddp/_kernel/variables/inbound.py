@@ -109,6 +109,7 @@ def merge(
     for name in ledger.names - entries.keys():  # or it would be taken for a name that the notebook has rebound
         side.table.put(name, Entry(side.namespace.get(name), None))
     side.notices.note_changes(changed)
+    side.observer.doubts.drop(changed)
     if copied := [key for key in renewed if key in entries and ledger.notebook[key].traits & Trait.COPIES]:
         side.say(
             f"{side.listed(copied)} has so many members that are also held elsewhere that they travelled "

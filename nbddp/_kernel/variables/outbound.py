@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 from nbddp._errors import NbddpError
 from nbddp._kernel.variables.notebook_side import NotebookSide
-from nbddp._objects.names import Names
+from nbddp._kernel.variables.unnamed import Unnamed
+from nbddp._objects.names import QUERY_VARIABLE, Names
 from nbddp._objects.scan import Scan, source_texts
 from nbddp._protocol.records import Changes, Key, Kind, Trait, encode_changes
 from nbddp._rules import deliveries, writes
@@ -32,6 +33,8 @@ class Inputs:
     roots: set[str]
     needed: set[str]
     submodules: list[str]
+    #: Names that it does not reach, and whose value on the ranks may be out of date.
+    doubtful: set[str]
 
     @property
     def code(self) -> Names:
@@ -51,6 +54,7 @@ class Outbound:
     def __init__(self, side: NotebookSide) -> None:
         self._side, self._ledger = side, side.ledger
         self._ever_sent: set[str] = set()
+        self.unnamed = Unnamed(side)
         self.modules = ModuleVariables(side.namespace.variables)
 
     def find(self, names: Names) -> Inputs:
@@ -73,7 +77,11 @@ class Outbound:
                 roots.update(side.namespace.user_names())
             if any(r.kind is Kind.OPAQUE and r.traits & Trait.OF_RANKS for r in scan.records.values()):
                 roots |= self._ever_sent | self._ledger.names  # a generator or a trainer may use any of them
-            roots -= self.modules.unsendable
+            if not {"query", "eval"}.isdisjoint(names.attributes | scan.code.attributes):  # `df.query(condition)`
+                texts = (side.namespace.get(name) for name in roots | scan.code.reads)
+                roots.update(name for text in texts if type(text) is str for name in QUERY_VARIABLE.findall(text))
+            also, doubtful = self.unnamed.sort_out(scan.seen)
+            roots = (roots | also) - self.modules.unsendable
             scan.visit(sorted(roots))
             while of_modules := self.modules.names(scan.modules | names.imports) - roots:
                 for name in sorted(of_modules):
@@ -84,7 +92,7 @@ class Outbound:
                         return self.find(names)
                 roots |= of_modules
             self._follow_ledger(scan)
-        return Inputs(names, scan, roots, needed, scan.submodules(names.attributes))
+        return Inputs(names, scan, roots, needed, scan.submodules(names.attributes), doubtful - scan.seen)
 
     def _follow_ledger(self, scan: Scan) -> None:
         """The ranks' own values, and their wrappers, may lead to objects that the notebook's do not."""
@@ -120,6 +128,8 @@ class Outbound:
         scan.commit(changed)
         writes.by_notebook(self._ledger, placed, side.table.entries, side.say)
         side.placement.note(placed.values())
+        self._ledger.mark_stale(inputs.doubtful & self._ledger.names)
+        self.unnamed.note_ddp_cell(inputs.names, inputs.code)
         self._ever_sent.update(key for key in changed if isinstance(key, str) and not key.startswith("@"))
         scan.sources.clear()
 

@@ -87,7 +87,7 @@ def _is_handle(value: Any, seeks: bool) -> bool:
         return False
     if isinstance(value, io.IOBase):
         return seeks and not value.closed and not value.writable()
-    if hasattr(cls, "__next__") and not hasattr(cls, "close") or cls is types.GeneratorType:
+    if (hasattr(cls, "__next__") and not hasattr(cls, "close")) or cls is types.GeneratorType:
         return False
     if hasattr(cls, "close") or hasattr(cls, "__exit__"):
         writes = hasattr(cls, "mode") or "mode" in getattr(value, "__dict__", ())

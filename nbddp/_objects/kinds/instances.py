@@ -38,7 +38,15 @@ from nbddp._objects.kinds.base import (
     keyed,
     own_dict,
 )
-from nbddp._objects.origins import HEAP_TYPE, IMMUTABLE_TYPE, goes_by_value, imported_as, is_importable, is_library, module_by_value
+from nbddp._objects.origins import (
+    HEAP_TYPE,
+    IMMUTABLE_TYPE,
+    goes_by_value,
+    imported_as,
+    is_importable,
+    is_library,
+    module_by_value,
+)
 from nbddp._protocol.records import Kind, Record, Trait
 
 NEW: Any = copyreg.__newobj__  # type: ignore[attr-defined]

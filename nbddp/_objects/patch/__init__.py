@@ -211,7 +211,11 @@ class Patch:
             return
         if self._plan.unwraps(key):
             return
-        if record.kind is Kind.WRAPPER and self.failures and self.failures.keys() & self._plan.reach([key], names=False):
+        if (
+            record.kind is Kind.WRAPPER
+            and self.failures
+            and self.failures.keys() & self._plan.reach([key], names=False)
+        ):
             raise ValueError("a part of the model could not be rebuilt")  # wrapping comes last, and must not fail
         obj, entry = self._resolve(key), self.table.entries.get(key)
         if record.kind is Kind.OPAQUE:

@@ -24,7 +24,9 @@ def replicated(table: Table, scan: Scan) -> list[int]:
     trainable = [scan.objects[key] for key, record in scan.records.items() if record.traits & Trait.TRAINABLE]
     # ZeRO's optimizer keeps this rank's share of the state in an ordinary one.
     known = (entry.obj for entry in table.entries.values() if entry.record and entry.record.traits & Trait.SIZED)
-    shares = {id(part) for obj in known if isinstance(obj, torch.optim.Optimizer) for part in (obj, *vars(obj).values())}
+    shares = {
+        id(part) for obj in known if isinstance(obj, torch.optim.Optimizer) for part in (obj, *vars(obj).values())
+    }
     for obj in trainable:
         is_whole_optimizer = isinstance(obj, torch.optim.Optimizer) and id(obj) not in shares
         if is_whole_optimizer and all(id(p) in equal for group in obj.param_groups for p in group["params"]):

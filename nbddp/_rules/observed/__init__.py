@@ -37,7 +37,9 @@ OVERWRITING = frozenset({"clear", "fill"})
 class Observer:
     """Takes notes while plain code runs, in any thread, and changes the ledger only in `settle`."""
 
-    def __init__(self, table: Table, ledger: Ledger, forget: Callable[[Collection[str]], None], say: writes.Say) -> None:
+    def __init__(
+        self, table: Table, ledger: Ledger, forget: Callable[[Collection[str]], None], say: writes.Say
+    ) -> None:
         """`forget` takes names out of the ledger, so that the notebook's values are sent anew."""
         self.table, self.ledger, self.forget, self._say = table, ledger, forget, say
         self.doubts = doubts.Doubts(ledger)
@@ -122,9 +124,9 @@ class Observer:
             self._wholes.update(filter(None, (key, memory)))
             if not everywhere and any(length > 1 for length in owner.shape):
                 self._partly.add(memory)
-        elif key and isinstance(owner, dict) and _is_plain(index):
-            self._parts[key].add((ITEM, index))
-        elif key and type(owner) is list and type(index) is int and index >= 0:
+        elif (key and isinstance(owner, dict) and _is_plain(index)) or (
+            key and type(owner) is list and type(index) is int and index >= 0
+        ):
             self._parts[key].add((ITEM, index))
         elif key and isinstance(owner, list) and everywhere:
             self._wholes.add(key)

@@ -68,7 +68,11 @@ class Doubts:
         self._keys.add(key)
 
     def consider(
-        self, keys: Iterable[Key], functions: Iterable[CodeType], called: Collection[str], is_watched: Callable[[Key], bool]
+        self,
+        keys: Iterable[Key],
+        functions: Iterable[CodeType],
+        called: Collection[str],
+        is_watched: Callable[[Key], bool],
     ) -> None:
         """After a cell that could get at these objects, and run these functions and the methods that are `called`."""
         ledger, stores = self._ledger, list(map(Stores.of, functions))

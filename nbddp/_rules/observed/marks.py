@@ -40,7 +40,9 @@ class Marks(ast.NodeTransformer):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda | ast.GeneratorExp):
             return node  # these outlast the cell
         outside = self._in_loop
-        self._in_loop |= isinstance(node, ast.For | ast.AsyncFor | ast.While | ast.ListComp | ast.SetComp | ast.DictComp)
+        self._in_loop |= isinstance(
+            node, ast.For | ast.AsyncFor | ast.While | ast.ListComp | ast.SetComp | ast.DictComp
+        )
         try:
             return self._marked(self.generic_visit(node))
         finally:

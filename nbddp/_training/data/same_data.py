@@ -98,7 +98,9 @@ def samples_differ(caller: str, loader: DataLoader[Any]) -> bool:
         context = loader.multiprocessing_context if workers else None
         probe: Any = [_Probe(loader.dataset)]
         options = {"worker_init_fn": loader.worker_init_fn, "generator": torch.Generator()}
-        reader = DataLoader(probe, None, num_workers=workers, multiprocessing_context=context, collate_fn=_load, **options)  # type: ignore[arg-type]
+        reader = DataLoader(
+            probe, None, num_workers=workers, multiprocessing_context=context, collate_fn=_load, **options
+        )  # type: ignore[arg-type]
         (own,) = reader
     except Exception:  # it may not be indexed by numbers. If it is broken, the loop raises where the user expects it
         _log.debug("a dataset's samples cannot be compared", exc_info=True)

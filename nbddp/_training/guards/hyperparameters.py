@@ -62,7 +62,9 @@ class _Watch:
 
     def _offer(self, when: object, settings: Mapping[str, object]) -> None:
         for name, value in settings.items():
-            what = f"the learning rates of {self._name} differ" if name == "lr" else f"the {name} of {self._name} differs"
+            what = (
+                f"the learning rates of {self._name} differ" if name == "lr" else f"the {name} of {self._name} differs"
+            )
             _compare(f"optimizer {self._number} {name} {when}", value, what, _SCHEDULER * (name == "lr"))
 
 

@@ -86,4 +86,6 @@ def _picked(frame: FrameType) -> Iterator[tuple[str, Any]]:
 
 
 def _is_round(value: Any) -> bool:
-    return type(value) is int or (issubclass(type(value), float) and abs(value) < 1e4 and float(f"{value:.2g}") == value)
+    return type(value) is int or (
+        issubclass(type(value), float) and abs(value) < 1e4 and float(f"{value:.2g}") == value
+    )

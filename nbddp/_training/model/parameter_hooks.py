@@ -88,7 +88,9 @@ def _on_own_part(hook: Hook, parameter: nn.Parameter, given: torch.Tensor) -> An
 def _users(table: dict[int, Hook]) -> list[tuple[int, Hook]]:
     """With some options DDP has hooks there; and another model that shares the parameter may be holding them."""
     homes = {key: getattr(getattr(hook, "func", hook), "__module__", None) for key, hook in table.items()}
-    return [(key, table[key]) for key, home in homes.items() if not str(home).startswith(("torch.nn.parallel", __name__))]
+    return [
+        (key, table[key]) for key, home in homes.items() if not str(home).startswith(("torch.nn.parallel", __name__))
+    ]
 
 
 def _nothing(_: torch.Tensor) -> None:

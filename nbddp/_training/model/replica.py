@@ -22,7 +22,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nbddp import _host
 from nbddp._compat.pytorch import ddp_steps
-from nbddp._compat.pytorch.autograd import BACKWARD_PASSES, CHECKPOINTS, SKIPPED_FRAMES, checkpoints_made, uncompiled, untraced
+from nbddp._compat.pytorch.autograd import (
+    BACKWARD_PASSES,
+    CHECKPOINTS,
+    SKIPPED_FRAMES,
+    checkpoints_made,
+    uncompiled,
+    untraced,
+)
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.model import gradients
 from nbddp._training.model.gradients import Gradients, of_wrapper

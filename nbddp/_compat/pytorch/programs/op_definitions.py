@@ -43,7 +43,9 @@ def registrations(op: Any) -> list[tuple[Any, ...]]:
         device: getattr(op, f"_autocast_{device}_dtype", None) for device in ("cpu", "cuda")
     }
     found += (("register_autocast", device, dtype) for device, dtype in casts.items() if dtype)
-    found += ((name, rule) for name, rule in (("register_fake", op._abstract_fn), ("register_vmap", op._vmap_fn)) if rule)
+    found += (
+        (name, rule) for name, rule in (("register_fake", op._abstract_fn), ("register_vmap", op._vmap_fn)) if rule
+    )
     if op._backward_fn:
         found.append(("register_autograd", op._backward_fn, op._setup_context_fn))
     return found

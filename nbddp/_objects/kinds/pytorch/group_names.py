@@ -21,7 +21,9 @@ class AbsentGroup(Remote):
     __slots__ = ("_reduced",)
 
     def __init__(self, name: str, size: int) -> None:
-        where = "is not among this pool's. Make it again" if dist.is_initialized() else "exists only on the ranks. Use it"
+        where = (
+            "is not among this pool's. Make it again" if dist.is_initialized() else "exists only on the ranks. Use it"
+        )
         super().__init__(f"This process group {where} in a %%ddp cell.")
         object.__setattr__(self, "_reduced", (group_named, (name, size)))
 
