@@ -30,7 +30,8 @@ def show(v):
     return [show(member) for member in v] if isinstance(v, list) else v
 n1, n2, l1, l2, d1, d2 = 0, 0, [0, 0], [0, 0], {'a': 0, 'b': 0}, {'a': 0, 'b': 0}
 m1, m2, s1, s2 = Meter(0), Meter(0), SimpleNamespace(a=0, b=0), SimpleNamespace(a=0, b=0)
-t1, t2, a1, a2, box = torch.zeros(2), torch.zeros(2), numpy.zeros(2), numpy.zeros(2), [m1, t1]
+t1, t2, a1, a2 = torch.zeros(2), torch.zeros(2), numpy.zeros(2), numpy.zeros(2)
+box = [m1, t1]
 """
 NAMES = [*(sort + digit for sort in "nldmsta" for digit in "12"), "box"]
 #: `@` and `#` stand for 1 or 2, and `$` for a constant.
