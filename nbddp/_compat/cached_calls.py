@@ -1,4 +1,4 @@
-"""Reads and adds the entries of a `functools.lru_cache`, which is written in C and shows neither. Runs in every process."""
+"""Reads and adds the entries of a `functools.lru_cache`, which hides them in C. Runs in every process."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _entries(function: Any) -> dict[Call, Any]:
 
 
 def _call_of(key: Any) -> Call:
-    """A key is a lone number or string; or else the arguments, a bare `object()`, and the keywords and values in turn."""
+    """A key is a lone number or string; or the arguments, a bare `object()`, and keywords and values in turn."""
     if type(key) is not tuple:
         return (key,), ()
     mark = next((index for index, part in enumerate(key) if type(part) is object), len(key))

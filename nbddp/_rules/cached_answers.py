@@ -38,12 +38,12 @@ def find(
                     (key, rank, attributes.merged(before, without, ledger.record(key, rank) or before) or without)
                 )
         elif private := [name for name in filled if name.startswith("_") or name in caches]:
-            if not any(ledger.notebook.get(part, ABSENT).traits & Trait.PARAMETER for part in below):
-                for name in ledger.names_reaching([key]):
-                    say(
-                        f"the notebook set `{private[0]}` in `{name}`, which differs by rank. If that is a cached answer, "
-                        f"every rank now has rank 0's: use `{name}` only in %%ddp cells."
-                    )
+            is_model = any(ledger.notebook.get(part, ABSENT).traits & Trait.PARAMETER for part in below)
+            for name in () if is_model else ledger.names_reaching([key]):
+                say(
+                    f"the notebook set `{private[0]}` in `{name}`, which differs by rank. If that is a cached answer, "
+                    f"every rank now has rank 0's: use `{name}` only in %%ddp cells."
+                )
     return found
 
 

@@ -28,7 +28,7 @@ from nbddp._kernel.variables import Delivery, Inputs
 from nbddp._protocol import messages as m
 from nbddp._protocol.records import Key
 from nbddp._training import metrics
-from nbddp._training.guards import same_file
+from nbddp._training.guards import evidence, same_file
 
 _log = logging.getLogger(__name__)
 State = Literal["ready", "running", "ended", "collected"]

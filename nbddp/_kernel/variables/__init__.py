@@ -56,7 +56,7 @@ class Variables:
         self.notices.point_out_made_alone(names)
         for name in self.modules.overridden():
             self._side.say(
-                f"each rank worked out its own `{name}` on import, but the notebook has changed it, so all now have the "
+                f"each rank worked out its own `{name}` on import, but the notebook changed it, so all now have the "
                 "notebook's. To keep theirs, make the change in a %%ddp cell."
             )
         for name in self._side.observer.doubts.take(names):

@@ -28,11 +28,12 @@ class PlainWatch:
         self._functions += reach.functions
         self._words |= words
         self._observer.watch(reach.keys)
-        return ast.fix_missing_locations(self._marks.visit(cell))
+        self._marks.visit(cell)
+        return ast.fix_missing_locations(cell)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """The ledger knows all that the cell has written so far, and nbddp's own writes are not taken for the cell's."""
+        """The ledger learns what the cell has written so far, and nbddp's own writes are not taken for the cell's."""
         self._settle()
         try:
             yield

@@ -72,7 +72,7 @@ class _Arrays(Handler):
         owner = owner_of(obj)
         if owner is not obj:
             offset = address(obj) - (address(owner) if isinstance(owner, np.ndarray) else owner.data_ptr())
-            shell = (owner, type(obj), obj.dtype, obj.shape, obj.strides, offset if obj.size else 0)
+            shell: tuple[Any, ...] = (owner, type(obj), obj.dtype, obj.shape, obj.strides, offset if obj.size else 0)
             return Parts(Kind.VIEW, shell, self.state_of(obj))
         if file := _file_of(obj):
             return Parts(Kind.VIEW, (None, file), self.state_of(obj))

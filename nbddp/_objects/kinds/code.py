@@ -48,7 +48,7 @@ class _Scope:
         _scopes[id(self.variables)] = self
 
     def __reduce__(self) -> Any:
-        name = self.variables.get("__name__", "")
+        name = str(self.variables.get("__name__", ""))
         is_module = goes_by_value(name) and getattr(sys.modules.get(name), "__dict__", None) is self.variables
         return (_scope_of, (name,)) if is_module else (_Scope, ())
 

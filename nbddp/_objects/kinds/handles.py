@@ -55,7 +55,7 @@ def opens_lazily(cls: type) -> bool:
 
 
 def unopened(cls: type, attributes: dict[str, Any], containers: dict[int, Any]) -> dict[str, Any]:
-    """An instance's attributes without what it has opened. `containers` gets the like for those that it fills, by id."""
+    """An instance's attributes without what it has opened. `containers` gets the same for those it fills, by id."""
     openings, initial, seeks = _classes[cls]
     is_handle = functools.partial(_is_handle, seeks=seeks)
     kept = dict(attributes)
@@ -140,7 +140,8 @@ def _read_class(cls: type) -> _Class:
     if all(name == "__init__" or _STORES.isdisjoint(function.__code__.co_code[::2]) for name, function in functions):
         return _Class(openings, {}, seeks)
     trees = [(name, tree) for name, function in functions if (tree := _tree_of(function))]
-    methods, initial = dict(trees), {}
+    methods = dict(trees)
+    initial: dict[str, Any] = {}
     for name, tree in trees:
         if name == "__init__":
             initial.update(_assignments(tree))

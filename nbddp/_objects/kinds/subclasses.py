@@ -110,7 +110,7 @@ def _empty(cls: type, base: Any, *setting: Any) -> Any:
 def reduce_other(obj: Any, reduced: Any) -> Any:
     """What the base's method gave for an object that is no container, put right."""
     cls, by = type(obj), pickled_by(type(obj))
-    if by is BaseException and type(cls.__init__) is types.FunctionType:  # type: ignore[misc]
+    if by is BaseException and type(cls.__init__) is types.FunctionType:
         return _exception, (cls, obj.args), fields(obj) or None
     knows_no_attributes = by is random.Random or (by is not object and not by.__dictoffset__)
     if by is cls or not knows_no_attributes or is_library(cls.__module__) or not (own := fields(obj)):

@@ -45,7 +45,7 @@ class _Hook:
     def __call__(self, obj: Any, name: str, value: Any) -> None:
         __tracebackhide__ = True
         if self._own is None:
-            super(self._cls, obj).__setattr__(name, value)
+            super(self._cls, obj).__setattr__(name, value)  # type: ignore[arg-type]
         else:
             self._own.__get__(obj, type(obj))(name, value)
         self._seen(obj, name)

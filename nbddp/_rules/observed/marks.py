@@ -15,7 +15,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from nbddp._rules.observed import OVERWRITING, Observer, doubts, is_array, is_tensor
 from nbddp._rules.observed.attribute_watch import MOST_WRITES
@@ -72,7 +72,7 @@ class Marks(ast.NodeTransformer):
         return node
 
     def _after_update(self, node: ast.stmt, name: str, target: ast.expr) -> list[ast.stmt]:
-        """`total += x` is most of many a loop, and even one test would slow it. It hardly ever leaves `total` as it was."""
+        """`total += x` is most of many a loop, and even one test would slow it. It rarely leaves `total` as is."""
         observer, value = self._observer, self._observer.table.namespace.get(name)
         if is_array(value) and observer.concerns(value):
             return [self._statement(node, lambda: observer.called(observer.table.namespace.get(name), "fill"))]
@@ -86,13 +86,13 @@ class Marks(ast.NodeTransformer):
 
     def _statement(self, beside: ast.stmt, report: Callable[[], object]) -> ast.stmt:
         site = self._add(_Statement(self._observer, report))
-        return _placed(ast.parse(f"if {site}: {site}()").body[0], beside)
+        return cast(ast.stmt, _placed(ast.parse(f"if {site}: {site}()").body[0], beside))
 
     def _through(self, operand: ast.expr, go_between: Callable[[Observer, Any], Any]) -> ast.expr:
         site = self._add(_Operand(self._observer, go_between))
         marked = _placed(ast.parse(f"{site}() if {site} else 0", mode="eval").body, operand)
         marked.body.args, marked.orelse = [operand], copy.deepcopy(operand)
-        return marked
+        return cast(ast.expr, marked)
 
     def _add(self, site: _Site) -> str:
         """A builtin survives `%reset` and is not in `dir()`. A global is found sooner, which matters in a loop."""

@@ -25,7 +25,7 @@ def all_reduce_gradient(common: torch.Tensor, weight: float) -> torch.Tensor:
 
 
 def keep_zero_gradients_zero(value: torch.Tensor) -> None:
-    """For a value that is not to count. If it is 0 / 0, its graph would turn the zero gradient that it gets into nan."""
+    """For a value that is not to count. If it is 0 / 0, its graph would turn its zero gradient into nan."""
     seen, pending = set(), [value.grad_fn]
     while pending:
         node = pending.pop()

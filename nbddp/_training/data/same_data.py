@@ -57,7 +57,7 @@ def drawn_from(loader: DataLoader[Any]) -> str:
         return pytrees.fingerprint(root.weights)
     held = []
     for name, value in getattr(root, "__dict__", {}).items():
-        if name not in ("data_source", "dataset") and isinstance(value, _LISTS) and value is not loader.dataset:
+        if name not in ("data_source", "dataset") and value is not loader.dataset and isinstance(value, _LISTS):
             first = value[0] if sample_order.length_of(value) else None
             if isinstance(first, numbers.Integral) or getattr(first, "dtype", None) is torch.int64:
                 with contextlib.suppress(TypeError, ValueError):  # not every item is an index
@@ -95,13 +95,15 @@ def samples_differ(caller: str, loader: DataLoader[Any]) -> bool:
     try:
         # As the loader would: in a worker if it has any. Its own generator leaves the user's streams alone.
         workers = min(loader.num_workers, 1)
-        context = loader.multiprocessing_context if workers else None
+        options: dict[str, Any] = {
+            "num_workers": workers,
+            "multiprocessing_context": loader.multiprocessing_context if workers else None,
+            "worker_init_fn": loader.worker_init_fn,
+            "collate_fn": _load,
+            "generator": torch.Generator(),
+        }
         probe: Any = [_Probe(loader.dataset)]
-        options = {"worker_init_fn": loader.worker_init_fn, "generator": torch.Generator()}
-        reader = DataLoader(
-            probe, None, num_workers=workers, multiprocessing_context=context, collate_fn=_load, **options
-        )  # type: ignore[arg-type]
-        (own,) = reader
+        (own,) = DataLoader(probe, None, **options)
     except Exception:  # it may not be indexed by numbers. If it is broken, the loop raises where the user expects it
         _log.debug("a dataset's samples cannot be compared", exc_info=True)
         own = []

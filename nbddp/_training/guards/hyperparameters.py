@@ -98,9 +98,10 @@ def averaging(wrapper: DistributedDataParallel) -> None:
     """The model is being trained through its wrapper."""
     global _has_shared
     _has_shared = True
-    if (model := ddp_steps.model_of(wrapper)) is not None and model not in _shared:
-        if wrapper.process_group.size() == world.world_size():  # subgroups may train a model each
-            _shared.add(model)
+    model = ddp_steps.model_of(wrapper)
+    # Subgroups may train a model each.
+    if model is not None and model not in _shared and wrapper.process_group.size() == world.world_size():
+        _shared.add(model)
 
 
 def end_cell() -> None:

@@ -18,7 +18,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Iterator
 from types import FrameType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -33,7 +33,7 @@ def of_layers(model: nn.Module) -> dict[str, list[object]]:
     for layer in model.modules():
         kind = type(layer).__name__
         found["the choice of layers in the prepared model"].append(kind)
-        for name in _arguments(type(layer)):
+        for name in _arguments(cast(type, type(layer))):
             if isinstance(value := vars(layer).get(name), (numbers.Real, str)):
                 setting = value if isinstance(value, str) else float(value)
                 found[f"the `{name}` of the prepared model's {kind}"].append(setting)
@@ -60,7 +60,7 @@ def _arguments(cls: type) -> list[str]:
 def _given(frame: FrameType) -> Iterator[tuple[str, Any]]:
     named, _, keyed, values = inspect.getargvalues(frame)
     for name in filter(None, [*named, keyed]):
-        value = values.get(name)
+        value: Any = values.get(name)
         kind = type(value)  # isinstance would wake a lazy proxy
         is_record = issubclass(kind, (argparse.Namespace, SimpleNamespace, nn.Module)) or dataclasses.is_dataclass(kind)
         if is_record and name != "self":

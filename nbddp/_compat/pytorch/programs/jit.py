@@ -19,7 +19,7 @@ _ATTRIBUTES = Feature(
 def attributes(module: Any) -> dict[str, Any]:
     """By dotted path, at every depth: parameters, buffers, flags and all else but the submodules themselves."""
     _ATTRIBUTES.require()
-    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]
+    found = torch._C._jit_debug_module_iterators(module._c)["named_attributes_r"]  # type: ignore[attr-defined]
     return {path: value for path, value in found if not isinstance(value, torch._C.ScriptModule)}
 
 

@@ -30,7 +30,8 @@ def definition(op: Any) -> tuple[Any, ...]:
 
 def define(namespace: str, name: str, schema: str, function: Any, tags: tuple[str, ...]) -> Any:
     """It takes the place of any earlier op of that name, as running the definition again would."""
-    return torch.library.CustomOpDef(namespace, name, schema, function, [getattr(torch.Tag, tag) for tag in tags])
+    library: Any = torch.library
+    return library.CustomOpDef(namespace, name, schema, function, [getattr(torch.Tag, tag) for tag in tags])
 
 
 def registrations(op: Any) -> list[tuple[Any, ...]]:

@@ -67,7 +67,7 @@ def load(archive: bytes) -> Any:
     with zipfile.ZipFile(io.BytesIO(archive)) as parts:  # tracing and freezing make constants of tensors
         on_gpu = any(b"cuda" in parts.read(name) for name in parts.namelist() if name.endswith("/constants.pkl"))
     with _quietly():
-        module = torch.jit.load(io.BytesIO(archive), devices.own() if on_gpu else "cpu")  # type: ignore[no-untyped-call]
+        module = torch.jit.load(io.BytesIO(archive), devices.own() if on_gpu else "cpu")
     _archives[module] = archive
     return module
 
