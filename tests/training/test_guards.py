@@ -93,6 +93,14 @@ def peek_then_train():
     fit(net, batches, epochs=1)
 
 
+def peek_before_each_set_epoch():
+    batches, net = split(), DDP(mlp())
+    for epoch in range(3):
+        next(iter(batches))
+        batches.sampler.set_epoch(epoch)
+        fit(net, batches, epochs=1)
+
+
 def evaluate_on_the_training_set(evaluate):
     batches = split()
     epochs(batches, lambda net: evaluate(net, batches))
@@ -120,6 +128,7 @@ CORRECT = {
     "padding in training": lambda: epochs(split(15)),
     "no shuffling": lambda: fit(DDP(mlp()), split(shuffle=False, seed=nbddp.rank())),
     "a look at the first batch": peek_then_train,
+    "a look before each set_epoch": peek_before_each_set_epoch,
     "validation that does not pad": lambda: with_validation(evaluate_around),
     "validation with no_grad inside": lambda: with_validation(evaluate_inside),
     "validation on the training set": lambda: evaluate_on_the_training_set(evaluate_around),
