@@ -5,6 +5,7 @@ from __future__ import annotations
 from nbddp._compat.features import Feature
 from nbddp._compat.probes import uses_attributes
 from nbddp._integrations.framework import Framework, RememberedDevice, install_on_import
+from nbddp._rules import cached_answers
 
 _DEVICE = Feature(
     "Correcting a metric's device",
@@ -12,6 +13,8 @@ _DEVICE = Feature(
     "a metric from another process must be moved with `.to(device)` before it is used",
     probe=uses_attributes("torchmetrics.metric:Metric", "_device"),
 )
+
+cached_answers.KNOWN["torchmetrics.metric"] = ("_computed",)
 
 FRAMEWORK = Framework(
     attachments=[RememberedDevice("_device", "torchmetrics.Metric")],

@@ -14,6 +14,9 @@ from nbddp._protocol.records import ABSENT, Key, Kind, Record, Trait
 from nbddp._rules import attributes
 from nbddp._rules.ledger import EVERY, Ledger
 
+#: By a library's module, the attributes in which its classes cache an answer. A framework's file adds its own.
+KNOWN: dict[str, tuple[str, ...]] = {}
+
 
 def find(
     ledger: Ledger, changed: Mapping[Key, Record], in_notebook: Mapping[Key, Entry], say: Callable[[str], None]
@@ -48,6 +51,5 @@ def find(
 
 
 def _is_cache(cls: type, name: str) -> bool:
-    if name == "_computed":
-        return any(base.__module__ == "torchmetrics.metric" for base in cls.__mro__)
-    return isinstance(inspect.getattr_static(cls, name, None), functools.cached_property)
+    of_library = any(name in KNOWN.get(base.__module__, ()) for base in cls.__mro__)
+    return of_library or isinstance(inspect.getattr_static(cls, name, None), functools.cached_property)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import itertools
 import textwrap
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -35,6 +36,9 @@ class _Flow:
                     if self._gives_dependent(node, self._variables):
                         self._found |= {node.name, *[_RESULT] * isinstance(code, ast.ClassDef)}
                     continue
+                case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)) if len(targets) == len(values):
+                    for target in itertools.compress(targets, list(map(self._depends, values))):
+                        self._found.update(_written(target))
                 case ast.Assign(targets, value) if self._depends(value):
                     self._found.update(name for target in targets for name in _written(target))
                 case ast.For(target, value) | ast.AnnAssign(target, value=value) if self._depends(value):

@@ -132,7 +132,7 @@ def with_penalty(strength):
 
 
 def on_a_plateau(shared):
-    net, batches = nbddp.prepare(mlp(), loader(48, 4))
+    net, batches = nbddp.prepare(mlp(), loader(48, 2))
     optimizer = torch.optim.SGD(net.parameters(), 0.1)
     plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
     for x, y in batches:

@@ -234,12 +234,13 @@ def test_batches_that_were_drawn_ahead(three):
     matches_one_process(three, program)
 
 
-def test_batches_that_were_drawn_ahead_and_cannot_be_recognised_give_a_notice(three):
-    def program():
-        net, batches = nbddp.prepare(mlp(), loader(14, 7))
-        fit(net, list(batches), LOSSES["derived input"])
+def test_batches_that_were_drawn_ahead_give_a_notice_only_if_their_sizes_do_not_tell_them_apart(three):
+    def program(prepare, size=14):
+        net, batches = prepare(mlp(), loader(size, 7))
+        return fit(net, list(batches), LOSSES["derived input"])
 
-    three.run(program)
+    matches_one_process(three, program)
+    three.run(lambda: program(nbddp.prepare, 13) and None)
     assert len(three.notices) == 1 and "cannot tell" in three.notices[0]
 
 

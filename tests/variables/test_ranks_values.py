@@ -181,8 +181,8 @@ def test_what_cannot_be_pickled_stays_usable_on_the_ranks(nb):
 
 
 def test_a_result_that_the_notebook_cannot_rebuild_costs_no_other(nb):
-    nb.run("class Odd(Exception):\n    def __init__(self, a, b): super().__init__(a)")
-    nb.run("%%ddp\nodd, fine = Odd(1, 2), 3")
+    nb.run("class Odd(Exception):\n    def __reduce__(self): return int, ('one',)")
+    nb.run("%%ddp\nodd, fine = Odd(1), 3")
     assert nb.value("fine") == 3
     assert "`odd`" in nb.fail("odd.args").text
     assert nb.on_ranks("odd.args") == [(1,), (1,)]
@@ -311,9 +311,9 @@ def test_members_of_an_imported_enum_travel_whatever_their_values(nb):
 def test_setting_one_attribute_leaves_each_rank_its_others(nb):
     nb.run("import argparse; args = argparse.Namespace(lr=1, tags=[]); table = {'lr': 1}")
     nb.run("%%ddp\nargs.rank = args.seed = table['rank'] = rank")
-    assert "rank 0's value for 'rank'" in nb.run("args.lr = 2; args.seed = 0; table['lr'] = 2").notices
+    nb.run("args.lr = 2; args.seed = 0; table['lr'] = 2")
     nb.run("%ddp restart")
-    assert nb.on_ranks("args.lr, args.rank, args.seed") == [(2, 0, 0), (2, 1, 0)]
+    assert nb.on_ranks("args.lr, args.rank, args.seed, table") == [(2, r, 0, {"lr": 2, "rank": r}) for r in (0, 1)]
 
 
 def test_helpers_under_on_one_rank_see_a_world_of_one(nb):

@@ -32,8 +32,15 @@ def test_a_large_variable_that_has_changed_is_out_of_reach_until_a_cell_names_it
     nb.run("big = torch.zeros(400_000)")
     nb.run("%%ddp\nbig")
     nb.run("big += 1")
-    assert nb.on_ranks("hasattr(__import__('__main__'), 'b' + 'ig')") == [False, False]
+    assert nb.on_ranks("'b' + 'ig' in (lambda: 0).__globals__") == [False, False]
     assert nb.on_ranks("big[0].item()") == [1, 1]
+
+
+def test_a_large_variable_that_a_global_hook_reads_is_current(nb):
+    nb.run("big = torch.zeros(400_000)")
+    nb.run("%%ddp\nnn.modules.module.register_module_forward_hook(lambda *_: big[0]);")
+    nb.run("big += 1")
+    assert nb.on_ranks("nn.ReLU()(torch.zeros(1)).item()") == [1, 1]
 
 
 def test_a_module_variable_follows_although_its_line_mentions_cuda(nb):
@@ -85,7 +92,9 @@ def test_a_write_that_cannot_be_seen_is_pointed_out_once(nb):
 
 
 def test_a_plain_cell_evaluates_each_target_once(nb):
-    nb.run("class Box:\n    calls = 0\n    @property\n    def inner(self):\n        self.calls += 1\n        return self.d")
+    nb.run(
+        "class Box:\n    calls = 0\n    @property\n    def inner(self):\n        self.calls += 1\n        return self.d"
+    )
     nb.run("%%ddp\nbox = Box(); box.d = {'r': rank}; node = {'next': {}, 'r': rank}")
     nb.run("box.inner['k'] = 1; node['next']['v'], node = 1, node['next']")
     assert nb.value("box.calls, node") == (1, {"v": 1})

@@ -1,7 +1,7 @@
 """Variables that the ranks hold, that a plain cell may have changed, and that the next `%%ddp` cell does not name.
 
 That cell may read one all the same: through `__main__`, in a string that pandas evaluates, or in a hook that an earlier
-cell registered. So each is either brought up to date, where that is cheap, or put out of the ranks' reach.
+cell registered. So each is either brought up to date, if that is cheap or a function reads it, or put out of reach.
 """
 
 from __future__ import annotations
@@ -46,9 +46,9 @@ class Unnamed:
             is_small = len(keys) <= _MOST_RECORDS and sum(b.size for b in ledger.blobs_of(keys, EVERY)) <= _MOST_BYTES
             if Kind.OPAQUE in kinds or name in scanned:
                 continue
-            if is_small and (name in self._of_functions or kinds.issubset(_JUST_DATA)):
+            if name in self._of_functions or (is_small and kinds.issubset(_JUST_DATA)):
                 send.add(name)
-            elif name not in self._of_functions:
+            else:
                 unbind.add(name)
         return send, unbind
 

@@ -23,7 +23,7 @@ from nbddp._objects.encoder import SUPPRESS
 from nbddp._objects.kinds.base import Handler
 from nbddp._objects.kinds.bulk import collector_paused
 from nbddp._objects.patch import checks
-from nbddp._objects.patch.plan import Plan
+from nbddp._objects.patch.steps import Plan
 from nbddp._objects.relink import relink
 from nbddp._objects.scan import Scan
 from nbddp._objects.stand_ins import Remote
@@ -265,7 +265,7 @@ class Patch:
         if checks.made_like(self.table, key, handler, old, fresh, filled):
             self.objects[key] = old
             # Looking for its holders takes a tenth of a second, and most often `fresh` and the argument are all.
-            if key in self._replaced or sys.getrefcount(fresh) > 2:
+            if key in self._replaced or sys.getrefcount(fresh) > 2 or hasattr(type(fresh), "__del__"):
                 self._replaced[key] = fresh
         else:
             if key not in self._replaced:
@@ -383,6 +383,9 @@ class Patch:
             for stuck in relink(swaps, self.table) & retired.keys():
                 if self.records[retired[stuck]].kind is Kind.OBJECT:
                     self.tell(_REPLACED, retired[stuck])
+            for old, new in swaps:
+                if id(old) in retired and self.records[retired[id(old)]].kind is Kind.OBJECT:
+                    checks.put_off_finalizer(old, new)
 
     def _rebase(self, epoch: int) -> None:
         """Encode the patched objects as they now are here, which may not be quite as the sender had them."""

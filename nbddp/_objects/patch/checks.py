@@ -63,7 +63,11 @@ def made_like(table: Table, key: Key, handler: Handler, old: Any, fresh: Any, pa
     except Exception:  # it runs the user's code
         _log.debug("a %s cannot take a copy's contents", type(old).__name__, exc_info=True)
         return False
-    if hasattr(type(fresh), "__del__"):  # which could close what the two share
-        with contextlib.suppress(TypeError):
-            weakref.finalize(old, [fresh].clear).atexit = False
     return True
+
+
+def put_off_finalizer(retired: Any, successor: Any) -> None:
+    """Its `__del__` could close what the two share."""
+    if hasattr(type(retired), "__del__"):
+        with contextlib.suppress(TypeError):  # its class allows no weak reference
+            weakref.finalize(successor, [retired].clear).atexit = False

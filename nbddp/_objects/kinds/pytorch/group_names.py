@@ -18,17 +18,17 @@ _DEFAULT = "0"
 class AbsentGroup(Remote):
     """In a process that does not have the group. It can be copied, and becomes the group again on a rank that has."""
 
-    __slots__ = ("_reduced",)
+    __slots__ = ("reduced",)
 
     def __init__(self, name: str, size: int) -> None:
         where = (
             "is not among this pool's. Make it again" if dist.is_initialized() else "exists only on the ranks. Use it"
         )
         super().__init__(f"This process group {where} in a %%ddp cell.")
-        object.__setattr__(self, "_reduced", (group_named, (name, size)))
+        object.__setattr__(self, "reduced", (group_named, (name, size)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__getattribute__(self, "_reduced")
+        return object.__getattribute__(self, "reduced")
 
 
 def reduce(group: Any) -> Any:
