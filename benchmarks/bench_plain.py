@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from harness import IMPORTS, judge, kernel, ratio, show
 
-TURNS = 9
+TURNS = 15
 METER = "class Meter:\n    def add(self, n): self.n += n"
 VALUES = "total, counts, t, meter = rank, {'n': rank}, torch.full((4,), rank), Meter(); meter.n = rank"
 LOOPS = {

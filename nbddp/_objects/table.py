@@ -52,7 +52,7 @@ class Namespace:
         elif value is UNBOUND:
             del home[name]
         else:
-            home[name] = value
+            home[sys.intern(name)] = value
 
     def user_names(self) -> list[str]:
         hidden = self.hidden

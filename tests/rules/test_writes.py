@@ -197,3 +197,35 @@ def test_what_only_the_first_rank_bound_stays_its_own_at_any_size():
 )
 def test_whose_rank_and_device_a_cell_gets(name, value, expected):
     assert provided.whose(name, value) == expected
+
+
+AGAIN = """
+class Again:
+    n = 0
+    def __iter__(self): return self
+    def __next__(self):
+        self.n = (self.n + 1) % 700
+        if not self.n: raise StopIteration
+        return self.n
+"""
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for i in range(1200): x = 0; seen.append(i)\nelse: seen.append('else')",
+        "for i in range(1200):\n    x = 0; seen.append(i)\n    if i == 900: break\nelse: seen.append('else')",
+        "for i in range(1200):\n    x = 0; seen.append(i)\n    if i == 9: break\nelse: seen.append('else')",
+        "for i in range(1200):\n    seen.append(i)\n    if i == 1100: x = 0",
+        "for i in range(600):\n    for j in range(2): x = 0; seen.append(j)\n    else: continue\n    seen.clear()",
+        "for i in range(3):\n    for j in range(600): x = 0; seen.append(j)\n    else: break",
+        f"{AGAIN}for i in Again(): x = 0; seen.append(i)\ndel Again",
+    ],
+)
+def test_a_long_loop_runs_as_it_would_unmarked_and_its_write_is_seen(loop):
+    world, bare = World(), {}
+    world.ddp("x = rank")
+    world.plain(f"seen = []\n{loop}")
+    exec(f"seen = []\n{loop}", bare)
+    assert world.table.namespace.variables["seen"] == bare["seen"]
+    assert world.values("x") == [0, 0]

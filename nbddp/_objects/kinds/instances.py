@@ -207,7 +207,9 @@ class Objects(Handler):
             subclasses.put_fields(obj, {}, dict(old.other[1]))
         if new.members is not None or new.pairs is not None:
             self._put_contents(obj, new, emptying=old is not None)
-        value = as_dict(new.attributes) if new.attributes is not None else new.other
+        value = new.other
+        if new.attributes is not None:  # Python finds an attribute twice as fast under an interned name
+            value = {sys.intern(k) if type(k) is str else k: v for k, v in zip(*new.attributes, strict=True)}
         if value is not None:
             (new.setter or self.set_state)(obj, value)
 

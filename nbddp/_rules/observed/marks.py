@@ -2,7 +2,8 @@
 
 `d[k] = 0` becomes `(site(d) if site else d)[k] = 0`, so that everything is evaluated once, and in its order. A site
 gives back the very object, unless that differs by rank: then a go-between does the write, and reports it if it went
-through. After enough writes the site's name is None, and all that is left of the mark is one test.
+through. After enough writes the site's name is None, and all that is left of the mark is one test. A long
+`for` loop does without even that: once all its sites are None, it goes on in an unmarked copy.
 """
 
 from __future__ import annotations
@@ -39,14 +40,25 @@ class Marks(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda | ast.GeneratorExp):
             return node  # these outlast the cell
-        outside = self._in_loop
+        outside, earlier = self._in_loop, len(self._sites)
+        unmarked = copy.deepcopy(node) if isinstance(node, ast.For) else None
         self._in_loop |= isinstance(
             node, ast.For | ast.AsyncFor | ast.While | ast.ListComp | ast.SetComp | ast.DictComp
         )
         try:
-            return self._marked(self.generic_visit(node))
+            marked = self._marked(self.generic_visit(node))
+            if unmarked and (sites := self._sites[earlier:]):
+                self._go_on_in(unmarked, marked, sites)
+            return marked
         finally:
             self._in_loop = outside
+
+    def _go_on_in(self, unmarked: ast.For, marked: ast.For, sites: list[_Site]) -> None:
+        """The copy is the loop's `else`, so a `break` in either ends both."""
+        site = self._add(_Loop(self._observer, sites))
+        marked.iter = _passed_to(site, marked.iter)
+        unmarked.iter = _placed(ast.parse(f"{site}.take() if {site} else ()", mode="eval").body, unmarked.iter)
+        unmarked.orelse, marked.orelse = marked.orelse, [unmarked]
 
     def _marked(self, node: ast.AST) -> Any:
         observer = self._observer
@@ -89,10 +101,7 @@ class Marks(ast.NodeTransformer):
         return cast(ast.stmt, _placed(ast.parse(f"if {site}: {site}()").body[0], beside))
 
     def _through(self, operand: ast.expr, go_between: Callable[[Observer, Any], Any]) -> ast.expr:
-        site = self._add(_Operand(self._observer, go_between))
-        marked = _placed(ast.parse(f"{site}() if {site} else 0", mode="eval").body, operand)
-        marked.body.args, marked.orelse = [operand], copy.deepcopy(operand)
-        return cast(ast.expr, marked)
+        return _passed_to(self._add(_Operand(self._observer, go_between)), operand)
 
     def _add(self, site: _Site) -> str:
         """A builtin survives `%reset` and is not in `dir()`. A global is found sooner, which matters in a loop."""
@@ -114,6 +123,12 @@ def _names_in(targets: Iterable[ast.expr | None]) -> Iterator[str]:
                 yield from _names_in([member])
 
 
+def _passed_to(site: str, operand: ast.expr) -> ast.expr:
+    marked = _placed(ast.parse(f"{site}() if {site} else 0", mode="eval").body, operand)
+    marked.body.args, marked.orelse = [operand], copy.deepcopy(operand)
+    return cast(ast.expr, marked)
+
+
 def _placed(node: Any, beside: ast.AST) -> Any:
     for part in ast.walk(node):
         ast.copy_location(part, beside)
@@ -127,6 +142,10 @@ def _is_in_place(method: str) -> bool:
 class _Site:
     def __init__(self, observer: Observer) -> None:
         self.name, self._observer = f"__nbddp_{next(_numbers)}__", observer
+
+    @property
+    def is_resting(self) -> bool:
+        return vars(builtins)[self.name] is None
 
     def rest(self) -> None:
         for scope in (vars(builtins), self._observer.table.namespace.variables):
@@ -148,6 +167,34 @@ class _Statement(_Site):
         if not sys._getframe(1).f_code.co_flags & inspect.CO_OPTIMIZED:  # under `%timeit` its names are local ones
             self._report()
         self.rest()
+
+
+class _Loop(_Site):
+    """Gives the marked loop the first items, and the unmarked one the rest. Only iterators in C stand in between."""
+
+    def __init__(self, observer: Observer, inside: list[_Site]) -> None:
+        super().__init__(observer)
+        self._inside = [site for site in inside if not isinstance(site, _Loop)]
+        self._entries = 0
+        self._rest: Iterable[Any] = ()
+
+    def __call__(self, items: Iterable[Any]) -> Iterable[Any]:
+        self._entries += 1
+        if self._entries > MOST_WRITES:  # a short loop inside a long one
+            self.rest()
+            return items
+        return itertools.chain.from_iterable(self._parts(itertools.chain(items)))
+
+    def _parts(self, items: Iterator[Any]) -> Iterator[Iterator[Any]]:
+        yield itertools.islice(items, MOST_WRITES)
+        if not self.is_resting and all(site.is_resting for site in self._inside):
+            self._rest = items
+        else:
+            yield items
+
+    def take(self) -> Iterable[Any]:
+        rest, self._rest = self._rest, ()
+        return rest
 
 
 class _Operand(_Site):
