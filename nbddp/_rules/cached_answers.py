@@ -41,7 +41,8 @@ def find(
                     (key, rank, attributes.merged(before, without, ledger.record(key, rank) or before) or without)
                 )
         elif private := [name for name in filled if name.startswith("_") or name in caches]:
-            is_model = any(ledger.notebook.get(part, ABSENT).traits & Trait.PARAMETER for part in below)
+            parts = (ledger.notebook.get(part, ABSENT) for part in below)
+            is_model = any(part.traits & Trait.PARAMETER or part.kind is Kind.SHARD for part in parts)
             for name in () if is_model else ledger.names_reaching([key]):
                 say(
                     f"the notebook set `{private[0]}` in `{name}`, which differs by rank. If that is a cached answer, "

@@ -87,11 +87,12 @@ def drop_unpicklable(ledger: Ledger, reports: Mapping[int, Records]) -> set[Key]
 
 def _assign(ledger: Ledger, key: Key, record: Record, assigned: Collection[attributes.Part] = ()) -> bool:
     """Returns whether a rank has lost more of its own than the notebook wrote."""
-    before = ledger.notebook.get(key, ABSENT)
+    before, was_sharded = ledger.notebook.get(key, ABSENT), ledger.is_sharded(key)
     lost = ledger.assign(key, record, lambda own: attributes.merged(before, record, own, assigned))
     if lost and record.kind is Kind.TENSOR:
         overwritten(ledger, {record.storage})
-    return lost and record.kind in _MADE_OF_PARTS and not record.traits & (Trait.INCIDENTAL | Trait.PARAMETER)
+    is_one_whole = was_sharded or record.traits & (Trait.INCIDENTAL | Trait.PARAMETER)
+    return lost and record.kind in _MADE_OF_PARTS and not is_one_whole
 
 
 def _say_lost(ledger: Ledger, keys: Collection[Key], say: Say) -> None:
