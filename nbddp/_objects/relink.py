@@ -13,7 +13,7 @@ from typing import Any
 
 from nbddp._objects.kinds import subclasses
 from nbddp._objects.kinds.base import own_dict
-from nbddp._objects.table import Table
+from nbddp._objects.table import Entry, Table
 
 
 def relink(swaps: Sequence[tuple[Any, Any]], table: Table) -> set[int]:
@@ -35,7 +35,7 @@ def relink(swaps: Sequence[tuple[Any, Any]], table: Table) -> set[int]:
     while wanted := tuple(retired[done:]):
         done = len(retired)
         for holder in (*gc.get_referrers(*wanted), *untracked):
-            if id(holder) in ours or id(holder) in new or holder is wanted or type(holder) is types.FrameType:
+            if id(holder) in ours or id(holder) in new or holder is wanted or type(holder) in (types.FrameType, Entry):
                 continue
             _swap_in(holder, new)
             if type(holder) is not dict and (
