@@ -6,12 +6,15 @@ A cell is left as it is while the ranks have nothing that the notebook has not.
 from __future__ import annotations
 
 import ast
+import builtins
 import logging
+import sys
 from typing import Any
 
 from IPython.core.error import InputRejected
 
 from nbddp._compat import seed_hooks
+from nbddp._compat.import_hooks import is_fully_imported
 from nbddp._errors import NbddpError
 from nbddp._kernel.advice import failures
 from nbddp._kernel.ipython.cell_source import magics_in
@@ -20,6 +23,7 @@ from nbddp._kernel.variables import Reach
 from nbddp._objects import names as analysis
 
 _log = logging.getLogger(__name__)
+_LET_GO = "__nbddp_let_go__"
 _LISTING_MAGICS = frozenset({"who", "whos", "who_ls", "store", "debug", "run"})
 
 
@@ -34,7 +38,7 @@ class Watch(ast.NodeTransformer):
         if not isinstance(node, ast.Module) or _is_ours(node):
             return node
         try:
-            return self._watch(node)
+            return self._freeing(self._watch(node))
         except InputRejected:
             raise
         except Exception as error:  # IPython would drop this transformer for good, and later cells would read stale
@@ -44,6 +48,21 @@ class Watch(ast.NodeTransformer):
                 "ranks' own values. If results were left on the ranks, run `%ddp pull` and then this cell again."
             )
             return node
+
+    def _freeing(self, tree: ast.Module) -> ast.Module:
+        """After `del model`, the cell's next statement may need the GPU's memory, so nbddp lets go of it too."""
+        if is_fully_imported("torch") and sys.modules["torch"].cuda.is_initialized():
+            vars(builtins)[_LET_GO] = self._let_go
+            for index, statement in reversed(list(enumerate(tree.body[:-1]))):
+                names = (node.id for target in getattr(statement, "targets", ()) for node in _names_in(target))
+                if any(map(self._variables.is_shared, names)):
+                    call = ast.Expr(ast.Call(ast.Name(_LET_GO, ast.Load()), [], []))
+                    tree.body.insert(index + 1, ast.copy_location(call, statement))
+        return ast.fix_missing_locations(tree)
+
+    def _let_go(self) -> None:
+        with self._session.working():  # entering it does that
+            pass
 
     def _watch(self, tree: ast.Module) -> ast.Module:
         self._variables.modules.note_assignments(tree)
@@ -86,6 +105,10 @@ class Watch(ast.NodeTransformer):
         perhaps_assigned = used.writes - used.binds - updated  # as in `with no_grad(): out = ...`, then `out`
         variables.notices.point_out_differences(reach.names - perhaps_assigned)
         return reach
+
+
+def _names_in(target: ast.expr) -> list[ast.Name]:
+    return [node for node in ast.walk(target) if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)]
 
 
 def _sees_all_variables(tree: ast.Module, used: analysis.Names, roots: set[str]) -> bool:

@@ -77,6 +77,9 @@ class Variables:
     def any_shared(self) -> bool:
         return bool(self._ledger.names)
 
+    def is_shared(self, name: str) -> bool:
+        return name in self._ledger.names
+
     @property
     def any_apart(self) -> bool:
         """Whether the ranks have anything that the notebook has not. If not, plain cells need no watching."""

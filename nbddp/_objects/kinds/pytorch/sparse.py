@@ -35,11 +35,18 @@ def _made(cls: Any, layout: torch.layout, layouts: Any, shape: Any, coalesced: b
         return t if cls is torch.Tensor else copying.as_subclass(cls, t)
 
 
+def _layout_of(part: torch.Tensor) -> Layout:
+    """A stride of 0 over one element means nothing, but the CPU's `to_dense` then gives zeros."""
+    layout = Layout.of(part)
+    strides = (stride or int(size == 1) for size, stride in zip(layout.shape, layout.strides, strict=True))
+    return layout._replace(strides=tuple(strides))
+
+
 class _Sparse(Handler):
     takes_objects = True
 
     def describe(self, obj: Any, scan: Scanning) -> Parts:
-        layouts = tuple(tuple(Layout.of(part)) for part in copying.sparse_parts(obj))
+        layouts = tuple(tuple(_layout_of(part)) for part in copying.sparse_parts(obj))
         coalesced = obj.layout is torch.sparse_coo and obj.is_coalesced()
         shell = _made, (type(obj), obj.layout, layouts, tuple(obj.shape), coalesced)
         return Parts(Kind.OBJECT, shell, self.state_of(obj), Trait.PARAMETER * isinstance(obj, torch.nn.Parameter))
