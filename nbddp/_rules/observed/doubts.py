@@ -78,12 +78,14 @@ class Doubts:
         ledger, stores = self._ledger, list(map(Stores.of, functions))
         self._keys.update(filter(ledger.is_apart, (name for found in stores for name in found.globals)))
         parts = {part for found in stores for part in found.parts}
-        for key in ledger.per_rank & set(keys) if parts or "zero_grad" in called else ():
+        for key in filter(ledger.is_apart, keys) if parts or "zero_grad" in called else ():
             record = ledger.notebook.get(key, ABSENT)
             unseen = {part for part in parts if part[0] == ITEM or not is_watched(key)}
             if record.kind is Kind.TENSOR:
                 if "zero_grad" in called and record.traits & Trait.PARAMETER:
                     self.add(key)
+            elif unseen and key not in ledger.per_rank:  # it differed in a pool of another size
+                self.add(key)
             elif unseen and isinstance(key, int) and record.kind is not Kind.STORAGE:
                 for apart in (attributes.differing(record, own) for own in ledger.own_records(key).values()):
                     if apart is None or record.kind is Kind.LIST:
@@ -98,9 +100,11 @@ class Doubts:
     def take(self, names: Iterable[str]) -> list[str]:
         """Those of the variables that a doubt is on. Each doubt is given once."""
         ledger = self._ledger
-        self._keys &= ledger.per_rank
+        self._keys = set(filter(ledger.is_apart, self._keys))
         if not self._keys:
             return []
-        below = {name: ledger.reach([name], EVERY, names=False) & self._keys for name in sorted(names)}
+        below = {
+            name: ledger.reach([name], EVERY, names=False) & self._keys & ledger.per_rank for name in sorted(names)
+        }
         self._keys.difference_update(*below.values())
         return [name for name, keys in below.items() if keys]
