@@ -7,7 +7,7 @@ notebooks are tried.
 import os
 import re
 
-from hypothesis import HealthCheck, event, given, seed, settings
+from hypothesis import HealthCheck, event, example, given, seed, settings
 from hypothesis import strategies as st
 from rules.world import World, namespace
 
@@ -76,6 +76,8 @@ def attempt(run, *arguments):
 
 
 @seed(0)
+@example(size=2, first="s2.a = rank", steps=[("plain", "reset_field(s2)"), ("pool", "there, a cell and back")])
+@example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l2.clear()")])
 @settings(
     max_examples=int(os.environ.get("ORACLE_EXAMPLES", 300)),
     deadline=None,

@@ -61,7 +61,7 @@ class Variables:
             )
         for name in self._side.observer.doubts.take(names):
             self._side.say(
-                f"a plain cell may have written to `{name}`, but left rank 0's value as it was, so each rank still has "
+                f"a plain cell may have written to `{name}`, in a way that did not reach the ranks, so each still has "
                 f"its own. If it was meant for all ranks, do it in a %%ddp cell."
             )
 

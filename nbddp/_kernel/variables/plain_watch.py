@@ -11,7 +11,10 @@ from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._kernel.variables.plain_code import Reach
 from nbddp._objects import names as analysis
 from nbddp._protocol.records import Key
+from nbddp._rules.observed.doubts import WRITING, Stores
 from nbddp._rules.observed.marks import Marks
+
+_CHANGING = WRITING | {"append", "extend", "insert", "remove"}
 
 
 class PlainWatch:
@@ -21,12 +24,14 @@ class PlainWatch:
         self._keys: set[Key] = set()
         self._functions: list[types.CodeType] = []
         self._words: set[str] = set()
+        self._stores = False
 
     def begin(self, cell: ast.Module, reach: Reach, words: Set[str]) -> ast.Module:
         """Also for the code that a magic in the cell runs. `words` are the names and attributes that it mentions."""
         self._keys |= reach.keys
         self._functions += reach.functions
         self._words |= words
+        self._stores |= any(map(_stores, ast.walk(cell)))
         self._observer.watch(reach.keys)
         self._marks.visit(cell)
         return ast.fix_missing_locations(cell)
@@ -43,7 +48,7 @@ class PlainWatch:
     def end(self) -> None:
         self._settle()
         self._marks.remove()
-        self._keys, self._functions, self._words = set(), [], set()
+        self._keys, self._functions, self._words, self._stores = set(), [], set(), False
 
     def _settle(self) -> None:
         observer, words, idle, may_run = self._observer, set(self._words), set(self._functions), set()
@@ -54,4 +59,16 @@ class PlainWatch:
             for used in map(analysis.of_code, named):
                 words |= used.reads | used.attributes
         observer.doubts.consider(self._keys, may_run, words, observer.sees_attributes_of)
+        if self._stores or any(Stores.of(code).parts for code in may_run):
+            observer.doubts.consider_names(self._keys)
         observer.settle()
+
+
+def _stores(node: ast.AST) -> bool:
+    """Whether it writes into an object, and does not only bind a name."""
+    match node:
+        case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
+            return True
+        case ast.Attribute(attr=name):
+            return name in _CHANGING or (name.endswith("_") and not name.endswith("__"))
+    return False

@@ -93,6 +93,15 @@ class Doubts:
                     if not unseen.isdisjoint([*apart, *((sort, ...) for sort, _ in apart)]):
                         self.add(key)
 
+    def consider_names(self, keys: Iterable[Key]) -> None:
+        """After a cell that writes into objects. A name may stand for another object on some rank, which it misses."""
+        ledger = self._ledger
+        for name in filter(ledger.is_apart, (key for key in keys if isinstance(key, str))):
+            here = set(ledger.notebook.get(name, ABSENT).refs)
+            own = ledger.own_records(name).values() if name in ledger.per_rank else [None]
+            if here and any(r is None or (r.kind is not Kind.ABSENT and not here.issubset(r.refs)) for r in own):
+                self.add(name)
+
     def drop(self, keys: Iterable[Key]) -> None:
         """The ranks have written these since."""
         self._keys.difference_update(keys)
