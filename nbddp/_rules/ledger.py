@@ -88,6 +88,10 @@ class Ledger:
     def own_records(self, key: Key) -> Mapping[int, Record]:
         return self._own.get(key, {})
 
+    def own_at_any_size(self, key: Key) -> Iterator[Record]:
+        for by_rank in (self._own, *self._parked.values()):
+            yield from by_rank.get(key, {}).values()
+
     def variants(self, key: Key) -> list[Record]:
         """Every value that the key has in this pool, the notebook's first."""
         found = [self._notebook[key]] if key in self._notebook else []
@@ -160,7 +164,7 @@ class Ledger:
         value = self._notebook.get(name, ABSENT).refs[:1]
         if any(self._notebook[key].traits & excepted for key in value):
             keys.discard(name)
-        return any(record.kind is not Kind.ABSENT for key in keys for record in self._own_at_any_size(key))
+        return any(record.kind is not Kind.ABSENT for key in keys for record in self.own_at_any_size(key))
 
     # Values change. `writes` says when.
 
@@ -321,7 +325,7 @@ class Ledger:
         while pending:
             key = pending.pop()
             if key not in below:
-                records = [*self.records(key, NOTEBOOK), *self._own_at_any_size(key)]
+                records = [*self.records(key, NOTEBOOK), *self.own_at_any_size(key)]
                 below[key] = [ref for record in records for ref in _objects_in(record)]
                 pending += below[key]
         held_inside = Counter(ref for refs in below.values() for ref in refs)
@@ -383,10 +387,6 @@ class Ledger:
             self._names.add(key)
         elif key not in self._notebook:
             self._suspects.add(key)
-
-    def _own_at_any_size(self, key: Key) -> Iterator[Record]:
-        for by_rank in (self._own, *self._parked.values()):
-            yield from by_rank.get(key, {}).values()
 
     def _drop_own(self, key: Key) -> Collection[int]:
         """Returns the ranks that had a value of their own."""

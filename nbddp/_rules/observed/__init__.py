@@ -49,6 +49,7 @@ class Observer:
         self._parts: dict[Key, set[Part]] = collections.defaultdict(set)
         self._wholes: set[Key] = set()
         self._partly: set[Key] = set()
+        self._aliases: set[tuple[str, Key | None]] = set()
 
     def watch(self, keys: Iterable[Key]) -> None:
         """Until `settle`, watch those of these objects that differ by rank."""
@@ -73,6 +74,7 @@ class Observer:
         for key, parts in self._parts.items():
             writes.parts_assigned(self.ledger, key, parts, self._say)
         writes.overwritten(self.ledger, self._wholes)
+        self._point_out_aliases()
         # A name for an object that the ranks know keeps standing for each rank's version of it, and for its wrapper.
         known = {name for name in self._names if id(self.table.namespace.get(name)) in self.table.keys}
         self.ledger.level(known)
@@ -80,6 +82,20 @@ class Observer:
             self.forget(self._names - known)
         for notes in (self._versions, self._names, self._parts, self._wholes, self._partly):
             notes.clear()
+
+    def _point_out_aliases(self) -> None:
+        """After `b = a`, where `a` is another object on some rank, `b` is rank 0's on all."""
+        ledger, namespace = self.ledger, self.table.namespace
+        split = [name for name in ledger.names if doubts.names_other_objects(ledger, name)]
+        sources = {ledger.notebook[name].refs[0]: name for name in split}
+        for name in namespace.user_names() if sources else ():
+            key = self.table.keys.get(id(namespace.get(name)))
+            is_new = name in self._names or key not in ledger.notebook.get(name, ABSENT).refs
+            if key in sources and name != sources[key] and is_new and (name, key) not in self._aliases:
+                self._aliases.add((name, key))
+                self._say(
+                    f"`{name}` is rank 0's `{sources[key]}` on every rank, though some have another of their own."
+                )
 
     # What the code is about to touch.
 

@@ -59,6 +59,12 @@ class Stores:
         return found
 
 
+def names_other_objects(ledger: Ledger, name: str) -> bool:
+    """Whether on some rank it stands for another object, rather than for that rank's version of the notebook's."""
+    here, of_pools = set(ledger.notebook.get(name, ABSENT).refs), ledger.own_at_any_size(name)
+    return bool(here) and any(own.kind is not Kind.ABSENT and not here.issubset(own.refs) for own in of_pools)
+
+
 class Doubts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -95,12 +101,7 @@ class Doubts:
 
     def consider_names(self, keys: Iterable[Key]) -> None:
         """After a cell that writes into objects. A name may stand for another object on some rank, which it misses."""
-        ledger = self._ledger
-        for name in filter(ledger.is_apart, (key for key in keys if isinstance(key, str))):
-            here = set(ledger.notebook.get(name, ABSENT).refs)
-            own = ledger.own_records(name).values() if name in ledger.per_rank else [None]
-            if here and any(r is None or (r.kind is not Kind.ABSENT and not here.issubset(r.refs)) for r in own):
-                self.add(name)
+        self._keys.update(key for key in keys if isinstance(key, str) and names_other_objects(self._ledger, key))
 
     def drop(self, keys: Iterable[Key]) -> None:
         """The ranks have written these since."""
