@@ -79,6 +79,7 @@ def attempt(run, *arguments):
 @example(size=2, first="s2.a = rank", steps=[("plain", "reset_field(s2)"), ("pool", "there, a cell and back")])
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l2.clear()")])
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l1 = l2")])
+@example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l2 = l2")])
 @settings(
     max_examples=int(os.environ.get("ORACLE_EXAMPLES", 300)),
     deadline=None,

@@ -88,14 +88,14 @@ class Observer:
         ledger, namespace = self.ledger, self.table.namespace
         split = [name for name in ledger.names if doubts.names_other_objects(ledger, name)]
         sources = {ledger.notebook[name].refs[0]: name for name in split}
+        told, self._aliases = self._aliases, set()
         for name in namespace.user_names() if sources else ():
-            key = self.table.keys.get(id(namespace.get(name)))
-            is_new = name in self._names or key not in ledger.notebook.get(name, ABSENT).refs
-            if key in sources and name != sources[key] and is_new and (name, key) not in self._aliases:
+            if (key := self.table.keys.get(id(namespace.get(name)))) not in sources:
+                continue
+            if key not in ledger.notebook.get(name, ABSENT).refs:
                 self._aliases.add((name, key))
-                self._say(
-                    f"`{name}` is rank 0's `{sources[key]}` on every rank, though some have another of their own."
-                )
+            if name in self._names or (name, key) in self._aliases - told:
+                self._say(f"`{name}` is now rank 0's `{sources[key]}` on every rank. Some had another by that name.")
 
     # What the code is about to touch.
 
