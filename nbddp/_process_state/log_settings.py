@@ -19,6 +19,7 @@ from nbddp._objects.origins import is_library
 from nbddp._protocol.shipping import MODULES_FOLDER
 
 _installed: list[tuple[logging.Logger, logging.Handler]] = []
+_adjusted: list[logging.Logger] = []
 
 
 class _Handler(NamedTuple):
@@ -30,6 +31,7 @@ class _Handler(NamedTuple):
 
 class _Logger(NamedTuple):
     level: int
+    disabled: bool
     #: None for a library's logger. Only its level is sent, since the library sets up the rest on each rank.
     propagate: bool | None
     handlers: list[_Handler]
@@ -38,15 +40,16 @@ class _Logger(NamedTuple):
 def loggers(_: Any) -> dict[str, _Logger]:
     found = {}
     for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
-        if name.startswith("torch") or not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers):
+        if not isinstance(logger, logging.Logger) or not (logger.level or logger.handlers or logger.disabled):
             continue
         package = name.partition(".")[0]
         if package == "nbddp":  # the debug log has its own way to the ranks
             continue
         if package in sys.modules and is_library(package):
-            found[name] = _Logger(logger.level, None, [])
+            found[name] = _Logger(logger.level, logger.disabled, None, [])
         else:
-            found[name] = _Logger(logger.level, logger.propagate, list(filter(None, map(_describe, logger.handlers))))
+            handlers = list(filter(None, map(_describe, logger.handlers)))
+            found[name] = _Logger(logger.level, logger.disabled, logger.propagate, handlers)
     return found
 
 
@@ -75,10 +78,13 @@ def set_loggers(_: Any, wanted: dict[str, _Logger]) -> None:
         logger, handler = _installed.pop()
         logger.removeHandler(handler)
         handler.close()
+    while _adjusted:  # one that the notebook has set back to the defaults is not among those that are wanted
+        logger = _adjusted.pop()
+        logger.level, logger.disabled = logging.NOTSET, False
     unopened = None
-    for name, (level, propagate, handlers) in wanted.items():
-        logger = logging.getLogger(name)
-        logger.setLevel(level)
+    for name, (level, disabled, propagate, handlers) in wanted.items():
+        _adjusted.append(logger := logging.getLogger(name))
+        logger.level, logger.disabled = level, disabled
         if propagate is not None:
             logger.propagate = propagate
         for described in handlers:
@@ -86,6 +92,7 @@ def set_loggers(_: Any, wanted: dict[str, _Logger]) -> None:
                 _install(logger, described)
             except OSError as error:  # the folder may be gone; the others still hold
                 unopened = error
+    logging.root.setLevel(logging.root.level)  # once for all: it clears every logger's cache of what is enabled
     if unopened:
         raise unopened
 

@@ -21,7 +21,7 @@ from typing import Any
 from nbddp import _host
 from nbddp._compat.pytorch import printing
 from nbddp._compat.seed_hooks import Place, SeedWatch
-from nbddp._process_state import environment, log_settings
+from nbddp._process_state import environment, log_settings, torch_flags
 from nbddp._rules import seeds
 
 _log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Setting:
         except self.unset:
             _log.debug("%s has no value", self.name, exc_info=True)
         except Exception as error:  # any release of a library, set to anything, which pickle may refuse
-            self._tell("read", error)
+            self.tell("read", error)
         return {}
 
     def write(self, item: str, value: bytes, module: Any) -> None:
@@ -84,9 +84,9 @@ class Setting:
         try:
             self.set(module, {item: value} if self.keyed else pickle.loads(value))
         except tolerated as error:
-            self._tell("set", error)
+            self.tell("set", error)
 
-    def _tell(self, verb: str, error: Exception) -> None:
+    def tell(self, verb: str, error: Exception) -> None:
         text = (
             f"the setting {self.name!r} could not be {verb} ({type(error).__name__}: {error}), so the notebook and the "
             "ranks may differ in it. If it matters, set it in the cell that needs it."
@@ -158,9 +158,26 @@ def _set_path(_: Any, path: list[str]) -> None:
     importlib.invalidate_caches()
 
 
+def _directory(_: Any) -> tuple[str, int]:
+    """With its inode, since `mv run old; mkdir run` puts another directory under the same path."""
+    return os.getcwd(), os.stat(os.curdir).st_ino
+
+
+def _arguments(_: Any) -> list[str]:
+    """Those that a kernel was started with are Jupyter's, and would make argparse fail."""
+    given = [str(argument) for argument in sys.argv]
+    of_jupyter = "ipykernel" in sys.modules and len(given) > 1 and given[1:] == sys.orig_argv[1 - len(given) :]
+    return [""] if of_jupyter else given
+
+
+def _set_arguments(_: Any, arguments: list[str]) -> None:
+    sys.argv[:] = arguments
+
+
 Setting(environment.ROW, "os", environment.items, environment.set_items, keyed=True)
-Setting("working directory", "os", lambda _: os.getcwd(), lambda _, path: os.chdir(path), local=True, unset=(OSError,))
+Setting("working directory", "os", _directory, lambda _, place: os.chdir(place[0]), local=True, unset=(OSError,))
 Setting("module search path", "sys", lambda _: [str(entry) for entry in sys.path], _set_path, local=True)
+Setting("command line", "sys", _arguments, _set_arguments)
 
 
 def _numpy_state(numpy_random: Any) -> Any:
@@ -188,22 +205,17 @@ def _calls(getter: str, setter: str) -> tuple[Callable[[Any], Any], Callable[[An
     return operator.methodcaller(getter), lambda module, value: getattr(module, setter)(value)
 
 
-def _attribute(path: str) -> tuple[Callable[[Any], Any], Callable[[Any, Any], object]]:
-    owner, _, name = path.rpartition(".")
-    return operator.attrgetter(path), lambda module, value: setattr(operator.attrgetter(owner)(module), name, value)
-
-
-def _flag(name: str, get: Callable[[Any], Any], set_: Callable[[Any, Any], object]) -> None:
-    """torch refuses to read a flag that it has retired, and TF32's older flags once they and the newer ones disagree.
-
-    Such a flag is not set either, which would undo what this process chose through the newer ones.
-    """
+def _flag(name: str, flag: torch_flags.Flag) -> None:
+    """One that this release or build of torch lacks is not set either. Another machine may lack a value too."""
 
     def set_if_readable(torch: Any, value: Any) -> None:
-        if row.read():
-            set_(torch, value)
+        try:
+            if row.read():
+                flag.set(torch, value)
+        except (RuntimeError, ValueError) as error:
+            row.tell("set", error)
 
-    row = Setting(name, "torch", get, set_if_readable, unset=(AttributeError, RuntimeError))
+    row = Setting(name, "torch", flag.get, set_if_readable, unset=torch_flags.UNREADABLE)
 
 
 def _set_next_hook_id(hooks: Any, next_id: int) -> None:
@@ -224,12 +236,17 @@ Setting(
     lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
     lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
 )
-_flag("matmul precision", *_calls("get_float32_matmul_precision", "set_float32_matmul_precision"))
-_flag("deterministic mode", *_calls("get_deterministic_debug_mode", "set_deterministic_debug_mode"))
-_flag("gradient mode", *_calls("is_grad_enabled", "set_grad_enabled"))
-_flag("anomaly detection", *_calls("is_anomaly_enabled", "set_anomaly_enabled"))
-for _path in ("cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic", "cudnn.allow_tf32", "cuda.matmul.allow_tf32"):
-    _flag(f"flag {_path}", *_attribute(f"backends.{_path}"))
+for _name, _row in torch_flags.FLAGS.items():
+    _flag(_name, _row)
+Setting("sharing strategy", "torch.multiprocessing", *_calls("get_sharing_strategy", "set_sharing_strategy"))
+Setting("folder of torch.hub", "torch.hub", *_calls("get_dir", "set_dir"), local=True)
+Setting(
+    "precision policy of Keras",
+    "keras",
+    lambda keras: keras.config.dtype_policy().name,
+    lambda keras, name: keras.config.set_dtype_policy(name),
+    unset=(AttributeError,),  # Keras 2
+)
 
 
 def _numpy_printing(numpy: Any) -> dict[str, Any]:
@@ -254,6 +271,7 @@ def _rc_params(matplotlib: Any) -> dict[str, Any]:
 
 _preference = functools.partial(Setting, comes_back=False)
 _preference("logging set-up", "logging", log_settings.loggers, log_settings.set_loggers)
+_preference("logging.disable", "logging", lambda _: logging.root.manager.disable, lambda _, to: logging.disable(to))
 _preference("warning filters", "warnings", log_settings.warning_filters, log_settings.set_warning_filters)
 _preference("recursion limit", "sys", *_calls("getrecursionlimit", "setrecursionlimit"))
 _preference("print options of torch", "torch", printing.options, printing.set_options)

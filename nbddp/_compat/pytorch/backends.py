@@ -1,4 +1,4 @@
-"""The backends that have been registered with `torch.distributed`. Runs in the kernel, and never imports torch."""
+"""What torch does not tell of its backends, of `torch.distributed` or of operators. It never imports torch."""
 
 from __future__ import annotations
 
@@ -16,6 +16,13 @@ REGISTERED = Feature(
         for name in ("_plugins", "_BackendPlugin.creator_fn", "_BackendPlugin.extended_api", "backend_capability")
     ],
 )
+_NNPACK = Feature(
+    "Sharing whether NNPACK is on", "torch", "the ranks keep their own choice", needs=["torch._C:_get_nnpack_enabled"]
+)
+
+
+def nnpack_enabled(torch: Any) -> bool:
+    return not _NNPACK.holds or bool(torch._C._get_nnpack_enabled())
 
 
 def registration_of(backend: str) -> tuple[Any, ...] | None:
