@@ -6,8 +6,12 @@ Nothing here imports a library that the process has not.
 from __future__ import annotations
 
 import abc
+import ctypes
+import functools
+import gc
 import linecache
 import sys
+import types
 from typing import Any
 
 from nbddp._compat.features import Feature
@@ -76,3 +80,23 @@ def may_be_singleton(cls: type) -> bool:
 def cells_of_ipython_7() -> list[str]:
     """The file names of the cells so far. Later releases keep them in `linecache.cache` alone."""
     return list(getattr(linecache, "_ipython_cache", ()))
+
+
+def write_count(table: dict[Any, Any]) -> Any:
+    """Something whose `value` changes whenever the dict does; None from Python 3.14. Keep the dict alive meanwhile."""
+    return ctypes.c_uint64.from_address(id(table) + _VERSION_AT) if _dicts_have_versions() else None
+
+
+@functools.cache
+def _dicts_have_versions() -> bool:
+    def changes(table: dict[str, Any], owner: Any) -> bool:
+        version = ctypes.c_uint64.from_address(id(table) + _VERSION_AT)
+        before, owner.n = version.value, 1
+        return version.value != before
+
+    cls, module = type("Probe", (), {"n": 0}), types.ModuleType("probe")
+    vars(module)["n"] = 0
+    return changes(gc.get_referents(vars(cls))[0], cls) and changes(vars(module), module)
+
+
+_VERSION_AT = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)

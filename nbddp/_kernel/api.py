@@ -28,6 +28,7 @@ def session() -> Session:
             shell.extension_manager.load_extension("nbddp")
         if current is None:
             current = Session(Namespace(vars(sys.modules["__main__"])), Settings())
+            current.variables.libraries.start()
         return current
 
 

@@ -233,6 +233,7 @@ class Session:
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any, options: CellOptions) -> list[Any]:
         with self.working():
             self.namespace.set("@call", (function, args, kwargs))
+            self.variables.libraries.may_have_changed = True
             try:
                 self.run(m.Run(0, "call", roots=["@result"]), Names(reads={"@call"}), options)
                 return self.variables.results("@result")

@@ -13,6 +13,7 @@ import site
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ import cloudpickle
 
 IMMUTABLE_TYPE, HEAP_TYPE = 1 << 8, 1 << 9
 _NBDDP = os.path.dirname(os.path.dirname(__file__))
+_patches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -38,6 +40,10 @@ def is_library_file(path: str) -> bool:
         return True
     folders = (os.path.join(entry, "") for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry))
     return any(path.startswith(f) and path[len(f) :].partition(os.sep)[0] in _installed_in(f) for f in folders)
+
+
+def is_nbddp_file(path: str) -> bool:
+    return path.startswith(os.path.join(_NBDDP, ""))
 
 
 @functools.cache
@@ -125,11 +131,18 @@ def stock_names(cls: type) -> Iterator[str]:
     return (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in cls.__mro__)
 
 
+def note_patch(obj: Any, place: str) -> None:
+    """`obj` has been put at "module:path". If it goes by that very name, as after `functools.wraps`, that misleads."""
+    named = issubclass(type(obj), type | types.FunctionType)
+    if named and place == f"{obj.__module__}:{obj.__qualname__}":
+        _patches[id(obj)] = obj
+
+
 def is_importable(obj: Any, qualname: str | None = None, module: object = None) -> bool:
     """Whether another process would find this very function or class by importing its module."""
     module = module or getattr(obj, "__module__", None)
     found: Any = sys.modules.get(module) if isinstance(module, str) and module != "__main__" else None
-    if found is None or goes_by_value(str(module)):
+    if found is None or id(obj) in _patches or goes_by_value(str(module)):
         return False
     for part in (qualname or name_of(obj)).split("."):
         found = getattr(found, part, None)

@@ -54,6 +54,9 @@ class Namespace:
         else:
             home[sys.intern(name)] = value
 
+    def own(self, prefix: str) -> dict[str, Any]:
+        return {name: value for name, value in self._own.items() if name.startswith(prefix)}
+
     def user_names(self) -> list[str]:
         hidden = self.hidden
         return [

@@ -48,7 +48,12 @@ class Surroundings:
         self._own_streams.clear()
 
     def outgoing(
-        self, ranks: Mapping[int, bool], named: Collection[str], autoreload: bool, imports: Collection[str]
+        self,
+        ranks: Mapping[int, bool],
+        named: Collection[str],
+        autoreload: bool,
+        imports: Collection[str],
+        more: Items = _NOTHING,
     ) -> dict[int, Items]:
         """What each rank lacks. `ranks` says whether each is on the kernel's machine."""
         self._named = named
@@ -56,7 +61,7 @@ class Surroundings:
             self._own_streams.reseeded(TORCH)
         self._modules.refresh()
         environment.load_frameworks()
-        here = self._kept | setting_table.snapshot() | reloading.items(self._modules.reloads, autoreload)
+        here = self._kept | setting_table.snapshot() | reloading.items(self._modules.reloads, autoreload) | more
         elsewhere: Items = {}
         if not all(ranks.values()):
             elsewhere = {item: value for item, value in here.items() if self._crosses(item)}

@@ -14,6 +14,7 @@ from nbddp._compat.import_hooks import when_imported
 from nbddp._compat.pytorch import cuda
 from nbddp._objects.buffers import devices
 from nbddp._process_state import setting_table
+from nbddp._process_state.libraries.following import Follower
 from nbddp._process_state.setting_table import FIRST_SEED, SEEDED
 from nbddp._rules.seeds import GPU, NUMPY, STREAMS, TORCH
 from nbddp._usercode import shipping_in
@@ -25,7 +26,9 @@ class RankProcessState:
 
     def __init__(self, rank: int) -> None:
         self._seeds, self._reloader = setting_table.rank_seeds(rank), Reloader()
+        self.libraries = Follower()
         self._received: Mapping[str, bytes] = {}
+        self._ever_received: set[str] = set()
         #: The settings when the last cell began or ended. Empty if they may have changed since.
         self._snapshot: dict[str, bytes] = {}
         #: Whether the cell has got as far as `begin`.
@@ -36,7 +39,18 @@ class RankProcessState:
         self._received, self.begun = items, False
         setting_table.apply(items, when_imported)
         shipping_in.install(items)
+        self.libraries.take(items)
+        self._ever_received.update(items)
         if self._reloader.reload(items) or not undisturbed:
+            self._snapshot = {}
+
+    def import_libraries(self) -> None:
+        """What an import sets, the notebook may have set otherwise since. It may draw random numbers too."""
+        if self.libraries.missing():
+            before = setting_table.snapshot()
+            self.libraries.import_missing()
+            changed = setting_table.difference(setting_table.snapshot(), before).keys() & self._ever_received
+            setting_table.apply({item: value for item, value in before.items() if item in changed})
             self._snapshot = {}
 
     def begin(self, unpickled: bool) -> None:

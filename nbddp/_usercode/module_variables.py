@@ -60,6 +60,10 @@ class ModuleVariables:
                 ):
                     self._holders.add(tuple(ast.unparse(holder).partition("[")[0].split(".")))
 
+    def was_assigned(self, name: str) -> bool:
+        self.resolve()
+        return name in self._assigned and name not in self.unsendable
+
     def overridden(self) -> list[str]:
         """Each is given once."""
         new = [name.replace(":", ".") for name, told in self._overridden.items() if not told]

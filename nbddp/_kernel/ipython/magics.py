@@ -85,6 +85,7 @@ class DDPMagics(Magics, Settings):
                 raise error.with_traceback(None) from None
             finally:
                 session.variables.unbind("@result")
+                session.variables.libraries.may_have_changed = False
 
     ddp_cell.__doc__ = (
         re.sub(r"(?m)^ {8}", "", ddp_cell.__doc__ or "")
@@ -206,6 +207,8 @@ def load(shell: Any) -> None:
     magics = _unloaded.pop(shell, None) or DDPMagics(shell)
     shell.register_magics(magics)
     api.current = session = magics.session
+    session.variables.libraries.start()
+    magics.undo.callback(session.variables.libraries.stop)
     known = kernel_shell.cell_numbers(shell)
     if known is not None:
         places.cell_numbers.append(known)

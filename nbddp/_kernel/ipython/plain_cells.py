@@ -65,6 +65,7 @@ class Watch(ast.NodeTransformer):
             pass
 
     def _watch(self, tree: ast.Module) -> ast.Module:
+        self._variables.libraries.may_have_changed = True
         self._variables.modules.note_assignments(tree)
         self._variables.modules.note_changes(tree)
         if not (self._variables.any_shared or self._variables.any_apart or seed_hooks.unwrapped):

@@ -161,7 +161,8 @@ class Run:
         plan, pool, inputs, cell = self.plan, self._pool, self.plan.inputs, self._machine.cell
         local = {rank: pool.node_of(rank).local for rank in plan.ranks}
         imports = inputs.names.imports | inputs.code.imports
-        ambient = self._ranks.surroundings.outgoing(local, pool.settings.env, plan.autoreload, imports)
+        libraries = self._ranks.variables.libraries.items()
+        ambient = self._ranks.surroundings.outgoing(local, pool.settings.env, plan.autoreload, imports, libraries)
         for node, ranks in pool.by_node(plan.ranks).items():
             node.link.send(m.Begin(cell, ranks, plan.shown, len(plan.shown)))
         roots = sorted(inputs.roots | inputs.names.writes | set(plan.order.roots))

@@ -37,6 +37,7 @@ class Variables:
         self._outbound = Outbound(side)
         self._quarantine = Quarantine(side)
         self.modules, self.notices = self._outbound.modules, side.notices
+        self.libraries = self._outbound.libraries
         self.note_plain_cell = self._outbound.unnamed.note_plain_cell
         self.plain_watch = PlainWatch(side)
 

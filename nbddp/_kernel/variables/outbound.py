@@ -5,6 +5,7 @@ Runs in the kernel. Until `publish`, nothing has changed on either side, so a re
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Collection, Set
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._kernel.variables.unnamed import Unnamed
 from nbddp._objects.names import QUERY_VARIABLE, Names
 from nbddp._objects.scan import Scan, source_texts
+from nbddp._process_state.libraries import Libraries
+from nbddp._process_state.libraries.following import PREFIX
 from nbddp._protocol.records import Changes, Key, Kind, Trait, encode_changes
 from nbddp._rules import deliveries, writes
 from nbddp._rules.ledger import EVERY
@@ -50,16 +53,27 @@ class Delivery:
     keys: Collection[Key] = ()
 
 
+def _refusal(scan: Scan, name: str) -> str:
+    """Why a part of the variable cannot be pickled, if so. A scan cannot take back what it has met, so begin again."""
+    failed = len(scan.failures)
+    scan.visit([name])
+    return next(itertools.islice(scan.failures.values(), failed, None), "")
+
+
 class Outbound:
     def __init__(self, side: NotebookSide) -> None:
         self._side, self._ledger = side, side.ledger
         self._ever_sent: set[str] = set()
         self.unnamed = Unnamed(side)
         self.modules = ModuleVariables(side.namespace.variables)
+        self.libraries = Libraries(side.namespace)
 
     def find(self, names: Names) -> Inputs:
         """Raises if an input cannot be sent. One that the cell may never read gets a stand-in instead."""
         side = self._side
+        changes = self.libraries.names()
+        if undone := {name for name in self._ledger.names if name.startswith(PREFIX)} - changes.keys():
+            side.forget(undone)
         scan = Scan(side.table, next(side.epochs), skip=side.behind, per_rank=self._ledger.per_rank)
         needed = names.reads - names.writes
         roots = names.reads | names.mentions | (names.writes - names.binds)
@@ -83,11 +97,17 @@ class Outbound:
             also, doubtful = self.unnamed.sort_out(scan.seen)
             roots = (roots | also) - self.modules.unsendable
             scan.visit(sorted(roots))
+            for name, place in changes.items():
+                if self.modules.was_assigned(place):  # then it goes both ways, as a module's variable
+                    continue
+                if reason := _refusal(scan, name):
+                    if notice := self.libraries.give_up(name, reason):
+                        side.say(notice)
+                    return self.find(names)
+                roots.add(name)
             while of_modules := self.modules.names(scan.modules | names.imports) - roots:
                 for name in sorted(of_modules):
-                    failed = len(scan.failures)
-                    scan.visit([name])
-                    if len(scan.failures) > failed:  # a scan cannot take back what it has met, so begin again
+                    if _refusal(scan, name):
                         self.modules.unsendable.add(name)
                         return self.find(names)
                 roots |= of_modules
