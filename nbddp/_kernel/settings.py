@@ -32,6 +32,7 @@ class Settings(Configurable):
     start_timeout = Float(180, min=1, help="Seconds to wait for the ranks to start.").tag(config=True)
     preload = Bool(True, help="Import the notebook's heavy libraries once, before the ranks fork.").tag(config=True)
     env = List(Unicode(), help="More environment variables to send to other machines.").tag(config=True)
+    log_to = List(Unicode(), help="Forward nbddp.log: tensorboard, wandb, mlflow or a variable.").tag(config=True)
     log_file = Unicode(allow_none=True, help="Append every process's debug log to this file.").tag(config=True)
 
     def __init__(self, **kwargs: Any) -> None:

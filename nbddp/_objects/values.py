@@ -36,6 +36,9 @@ from nbddp._objects.origins import home_of_nameless, imported_as, is_nameless
 
 Reducer = Callable[[Any], Any]
 
+#: Each is given a class, and returns a reducer if its instances stay in their process and travel as a handle.
+HANDLES: list[Callable[[type], Reducer | None]] = []
+
 _IMMUTABLE = (
     *(int, float, complex, str, bytes, tuple, frozenset, range, slice, type(...), type(NotImplemented)),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, decimal.Decimal, fractions.Fraction),
@@ -59,6 +62,8 @@ def reducer_for(cls: Any) -> Reducer | None:
         return None
     if issubclass(cls, types.ModuleType):
         return _reduce_module
+    if handle := _handle_for(cls):
+        return handle
     if cls in _OURS or cls in _BY_CLOUDPICKLE:
         return _OURS.get(cls) or _BY_CLOUDPICKLE[cls]
     if module == "torch" and cls.__name__ == "device":
@@ -85,6 +90,10 @@ def reducer_for(cls: Any) -> Reducer | None:
     # A subclass with attributes can change, unless it is the standard library's.
     may_change = cls.__dictoffset__ and module.partition(".")[0] not in sys.stdlib_module_names
     return instances.reduce if issubclass(cls, _IMMUTABLE) and not may_change else None
+
+
+def _handle_for(cls: type) -> Reducer | None:
+    return next(filter(None, (find(cls) for find in HANDLES)), None)
 
 
 def check_can_travel(obj: Any, in_notebook: bool) -> None:
@@ -138,6 +147,8 @@ def _reduce_module(module: Any) -> tuple[Any, ...]:
 def _reduce_method(method: Any) -> tuple[Any, ...]:
     owner, function = method.__self__, method.__func__
     name = getattr(function, "__name__", "")
+    if _handle_for(type(owner)):
+        return getattr, (owner, name)
     own = getattr(owner, "__dict__", {})
     # By name, a wrapper's method becomes the plain module's in the notebook.
     if name not in own and getattr(type(owner), name, None) is function and modules.looks_like_a_module(owner):

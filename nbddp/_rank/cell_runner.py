@@ -25,6 +25,7 @@ from nbddp._compat.pytorch import cuda, wrappers
 from nbddp._compat.pytorch.distributed import c10d, cpp_log
 from nbddp._compat.pytorch.optim import is_optimizer_code
 from nbddp._integrations import registry as frameworks
+from nbddp._integrations import trackers
 from nbddp._objects.patch import PatchError
 from nbddp._objects.table import PROVIDED, UNBOUND
 from nbddp._process_state.rank_state import RankProcessState
@@ -150,6 +151,7 @@ class CellRunner:
         self._apply_options(order)
         cell_boundary.begin_cell()
         frameworks.begin_cell()
+        trackers.begin_cell(None if order.measure else order.lead == self.spec.rank)
         self._grad_enabled = torch.is_grad_enabled()
         self.interrupts.allow(order.cell)
         namespace = self.variables.namespace

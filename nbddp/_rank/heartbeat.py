@@ -11,6 +11,7 @@ import time
 
 from nbddp._compat import progress_bars
 from nbddp._compat.pytorch import cuda
+from nbddp._integrations.trackers import proxies
 from nbddp._protocol import messages as m
 from nbddp._rank.distributed import wait_probe
 from nbddp._rank.frontend.console import Console
@@ -40,6 +41,11 @@ class Heartbeat:
         with self._sending:
             if points := metrics.take(wait=True):
                 self._console.send(m.Status(self._console.cell, self._rank, "returning", metrics=points))
+            self._send_tracked()
+
+    def _send_tracked(self) -> None:
+        if tracked := proxies.take(self._console.cell):
+            self._console.send(tracked)
 
     def _run(self) -> None:
         while self._active.wait():
@@ -50,6 +56,7 @@ class Heartbeat:
             try:
                 with self._sending:
                     self._console.send(self._status())
+                    self._send_tracked()
             except (RuntimeError, KeyError, ValueError, AttributeError, TypeError):
                 _log.debug("a sample was dropped", exc_info=True)  # the main thread changes what is being looked at
 

@@ -11,14 +11,16 @@ import contextlib
 import importlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from IPython.core import magic
 from IPython.core.magic import Magics, magics_class
 
+from nbddp import _host
 from nbddp._compat import kernel_shell
 from nbddp._errors import NbddpError, RankError, take_report
+from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel import api
 from nbddp._kernel.advice import after_plain_cells
 from nbddp._kernel.ipython import cell_source, cluster_options, plain_cells
@@ -183,7 +185,15 @@ class DDPMagics(Magics, Settings):
         parser.read(words)
         importlib.import_module("nbddp._kernel.doctor.report").run()
 
+    def forward_log(self, curves: Mapping[str, Sequence[float]]) -> None:
+        """What a plain cell logs."""
+        if self.log_to:
+            courier = Courier(_host.current.notice, self.log_to)
+            courier.forward(curves)
+            courier.finish()
+
     def after_plain_cell(self, result: Any = None) -> None:
+        metrics.keep(wait=True)
         metrics.fresh = True
         session = self.session
         cell_source.note_number(session.shell, result)

@@ -10,6 +10,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel.pool import nodes
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.run import events, long_waits
@@ -37,9 +38,11 @@ class Loop:
         emit: events.Listener,
         supply: Callable[[int, list[str]], None],
         can_ask: bool,
+        trackers: Courier,
     ) -> None:
         self._pool, self._machine, self._board, self._emit, self._supply = pool, machine, board, emit, supply
         self._prompts = Prompts(pool, machine, can_ask, emit)
+        self._trackers = trackers
         self._waits = long_waits.LongWaits()
         self._said_who_waits = False
         self._topics: set[str] = set()  # on which a comparison has led to a notice
@@ -71,6 +74,12 @@ class Loop:
             self._emit(events.Tick(now, reported=event is not None and isinstance(event.message, m.Report)))
             if pool.nodes.is_quiet and (question := self._prompts.next_question()):  # after all that was printed
                 self._ask(*question)
+        self._forward_curves(over=True)
+        self._trackers.finish(take_presses)
+
+    def _forward_curves(self, over: bool) -> None:
+        if self._trackers.log_to:
+            self._trackers.forward(self.curves.take_settled(len(self._machine.ranks), over))
 
     def _command(self, now: float) -> None:
         pool, machine = self._pool, self._machine
@@ -135,6 +144,8 @@ class Loop:
                 self._compare(event.ranks[0], message)
             case m.Logged():
                 log_settings.append(message.path, message.text)
+            case m.Tracked():
+                self._trackers.hear(event.ranks[0], message)
             case m.Display():
                 self._emit(events.Displayed(event.ranks[0], message, now))
             case m.Need():
@@ -167,7 +178,8 @@ class Loop:
                 if status.state != "returning":  # the row keeps the last line of the user's code
                     row.status, row.line = status, place_of(status.stack)
         self.curves.update()
-        board.curves = self.curves.so_far
+        self._forward_curves(over=False)
+        board.curves, board.axes = self.curves.so_far, self.curves.axes
         board.remark = self._waits.remark(self._machine.statuses, now)
         if board.remark and not self._said_who_waits:
             self._said_who_waits = True

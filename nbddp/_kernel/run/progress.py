@@ -42,6 +42,8 @@ class Board:
     ended: float | None = None
     #: What `nbddp.log` recorded: for each name, the means over ranks so far. The sequences only grow.
     curves: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    #: For the names that were logged with `step=`: the step of each value, or NaN where it had none.
+    axes: Mapping[str, Sequence[float]] = field(default_factory=dict)
     #: One sentence about the cell as a whole, such as who waits for whom.
     remark: str = ""
     #: A transfer under way: what is moving, the bytes done and the bytes in all.

@@ -18,6 +18,7 @@ from typing import Any, Literal
 import msgspec
 
 from nbddp._errors import NbddpError
+from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel.lifecycle import Lifecycle
 from nbddp._kernel.run import events
 from nbddp._kernel.run.deadlocks import Mismatch, mismatch_in
@@ -79,6 +80,8 @@ class Run:
         self._trip = ranks.variables.round_trip(plan.inputs, plan.ranks, plan.frozen)
         self._machine = Machine(number, plan.ranks, [rank for rank in self._pool.ranks if rank not in plan.ranks])
         self._result = Result(self._machine)
+        log_to = () if plan.order.measure else self._pool.settings.log_to
+        self._trackers = Courier(self._pool.nodes.say, log_to)
         self._stops: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def start(self) -> None:
@@ -102,7 +105,7 @@ class Run:
         """Block until every rank has reported or is gone. `take_presses` counts new presses of a stop button."""
         assert self.state == "running"
         # The run does not keep the loop: a cycle would keep the cell's inputs in memory until the next collection.
-        loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask)
+        loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask, self._trackers)
         try:
             loop.run(lambda: take_presses() + self._take_stops())
             self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence
@@ -174,7 +177,7 @@ class Run:
                 alike.setdefault(tuple(ambient[rank].items()), []).append(rank)
             for items, ranks in alike.items():
                 order = msgspec.structs.replace(plan.order, cell=cell, roots=roots, changes=delivery.changes)
-                order.ambient = dict(items)
+                order.ambient, order.lead = dict(items), self._lead
                 pool.tell(ranks, order, delivery.segments)
 
     def _supply(self, rank: int, names: list[str]) -> None:

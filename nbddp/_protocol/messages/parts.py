@@ -102,6 +102,14 @@ class Status(Message):
     gpu_capacity: int | None = None
 
 
+class TrackerCall(msgspec.Struct, array_like=True):
+    """What to call it in a notice; its function and arguments, pickled; and the tensors among those."""
+
+    what: str
+    data: bytes
+    tensors: bytes
+
+
 class Group(msgspec.Struct, frozen=True, order=True):
     """A subgroup that a cell made, with what it takes to make it again."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from nbddp._protocol.messages.parts import Calls, Condition, Failure, Group, Message
+from nbddp._protocol.messages.parts import Calls, Condition, Failure, Group, Message, TrackerCall
 from nbddp._protocol.records import Key, Place
 
 # Kernel to rank
@@ -50,6 +50,8 @@ class Run(Message):
     future_flags: int = 0
     #: The cell began with `%%time`.
     timed: bool = False
+    #: The rank whose values come back.
+    lead: int = 0
 
 
 class Forget(Message):
@@ -224,6 +226,16 @@ class Logged(Message):
 
     path: str
     text: str
+
+
+class Tracked(Message):
+    """A few times a second: calls for the notebook's trackers, and the names that are new among what was logged."""
+
+    cell: int
+    calls: list[TrackerCall]
+    names: list[str]
+    #: False from a rank whose calls are dropped.
+    counted: bool
 
 
 class AtBreakpoint(Message):
