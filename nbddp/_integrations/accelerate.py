@@ -26,7 +26,7 @@ from nbddp._compat.pytorch import compiled, cuda
 from nbddp._errors import NbddpError
 from nbddp._integrations import prepared
 from nbddp._integrations.framework import Framework, everywhere_on_import, install_on_import
-from nbddp._integrations.trainers import Join, Stage, Summary, Trainers
+from nbddp._integrations.trainers import Join, PartlyOwn, Stage, Summary, Trainers
 from nbddp._objects.kinds.attachments import Attachment, home_of
 from nbddp._resources import free_memory
 
@@ -187,6 +187,21 @@ class _OnModules(Attachment):
         attributes.pop("_is_accelerate_prepared", None)
         if "_original_forward" in attributes and home_of(attributes.get("forward")).startswith("accelerate."):
             _undo_mixed_precision(attributes)
+        if _names_only_gpus(attributes.get("hf_device_map")):  # it is placement, which is each side's own
+            del attributes["hf_device_map"]
+
+    def attach(self, module: Any, attributes: dict[str, Any]) -> None:
+        if _names_only_gpus(vars(module).get("hf_device_map")):
+            attributes.setdefault("hf_device_map", module.hf_device_map)
+
+
+def _names_only_gpus(device_map: Any) -> bool:
+    return isinstance(device_map, dict) and {"cpu", "disk"}.isdisjoint(map(str, device_map.values()))
+
+
+def _join_hook(hook: Any) -> None:
+    """A device map's hook sends its layer's inputs to one of the kernel's GPUs. Here, every layer is on this rank's."""
+    hook.execution_device = _host.current.device
 
 
 class AcceleratorSummary(Summary):
@@ -240,6 +255,9 @@ FRAMEWORK = Framework(
         "accelerate.AcceleratedOptimizer": prepared.Prepared("optimizer"),
         "accelerate.AcceleratedScheduler": prepared.Prepared("scheduler"),
         "accelerate.DataLoaderAdapter": prepared.Prepared(),
+        "accelerate.AlignDevicesHook": PartlyOwn(
+            {"execution_device": "cpu", "input_device": None, "tied_params_map": None}, Join(_join_hook)
+        ),
     },
     attachments=[_OnModules()],
     preloaded=["accelerate"],

@@ -29,6 +29,8 @@ class Framework:
     #: In every process: the handlers of its objects, by "package.Class", and what it hangs on modules.
     kinds: Mapping[str, Handler] = field(default_factory=dict)
     attachments: Sequence[Attachment] = ()
+    #: In every process, the kernel too: for what it would refuse in a plain cell. See `in_kernel`.
+    accommodate: Callable[[], None] = _nothing
     #: In the kernel: its modules for the fork server to import. None may start CUDA or a thread, or read its rank.
     preloaded: Sequence[str] = ()
     #: Its packages, if they import by name a function that is patched `everywhere`.

@@ -8,8 +8,9 @@ torchrun would be, and what an earlier cell made goes on working.
 from __future__ import annotations
 
 from nbddp._compat import patching
-from nbddp._integrations import accelerate, lightning, prepared, torchmetrics, trainers, transformers
+from nbddp._integrations import accelerate, lightning, prepared, torchmetrics, trainers
 from nbddp._integrations.fsdp import sharding
+from nbddp._integrations.hugging_face import sentence_transformers, transformers, trl
 from nbddp._objects import dispatch
 from nbddp._objects.kinds import attachments
 from nbddp._process_state import environment
@@ -17,6 +18,8 @@ from nbddp._process_state import environment
 FRAMEWORKS = (
     accelerate.FRAMEWORK,
     transformers.FRAMEWORK,
+    trl.FRAMEWORK,
+    sentence_transformers.FRAMEWORK,
     lightning.FRAMEWORK,
     torchmetrics.FRAMEWORK,
     sharding.FRAMEWORK,
@@ -28,6 +31,7 @@ for _framework in FRAMEWORKS:
     attachments.REGISTERED.extend(_framework.attachments)
     patching.IMPORTERS.extend(f"{package}." for package in _framework.importers)
     environment.PRELOADED.extend(_framework.preloaded)
+    _framework.accommodate()
 
 
 def load() -> None:

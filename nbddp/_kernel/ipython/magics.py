@@ -20,6 +20,7 @@ from IPython.core.magic import Magics, magics_class
 from nbddp import _host
 from nbddp._compat import kernel_shell
 from nbddp._errors import NbddpError, RankError, take_report
+from nbddp._integrations import in_kernel
 from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel import api
 from nbddp._kernel.advice import after_plain_cells
@@ -238,6 +239,7 @@ def load(shell: Any) -> None:
         magics.undo.callback(hooks.remove, hook)
     shell.events.register("post_run_cell", magics.after_plain_cell)
     magics.undo.callback(shell.events.unregister, "post_run_cell", magics.after_plain_cell)
+    in_kernel.install()
     try:
         with session.working():
             session.warm_up()

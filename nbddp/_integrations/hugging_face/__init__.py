@@ -1,0 +1,1 @@
+"""The Transformers `Trainer`, and the libraries that are built on it."""
