@@ -20,17 +20,18 @@ from typing import TYPE_CHECKING, Any
 
 from nbddp import _debug_log
 from nbddp._errors import NbddpError
+from nbddp._usercode import running
 
 if TYPE_CHECKING:
     from nbddp._export.runtime.cells import Cells
 
-__all__ = ["ddp_cell", "finish", "node_cell", "rank_0_cell", "shared_cell", "shell", "start", "wrote"]
+__all__ = ["ddp_cell", "finish", "node_cell", "rank_0_cell", "run", "shared_cell", "shell", "start", "wrote"]
 
 _cells: Cells | None = None
 
 
 def start(namespace: dict[str, Any], backend: str | None = None) -> None:
-    """Join the other ranks, as torchrun, MPI or SageMaker describes them; with none of these, run alone.
+    """Join the other ranks, as torchrun, MPI, Slurm or SageMaker describes them; with none of these, run alone.
 
     The backend is `NBDDP_BACKEND`, else `backend`, else smddp where that is installed, else NCCL or gloo.
     """
@@ -88,6 +89,11 @@ def wrote(sets: str) -> None:
 def shell(command: str, *, capture: bool = False) -> list[str] | None:
     """`!command`, or with `capture`, `lines = !command`. In a shared cell the first kind runs once on each node."""
     return _started().shell(command, capture)
+
+
+def run(line: str, namespace: dict[str, Any]) -> None:
+    """`%run line`."""
+    running.run(line, namespace)
 
 
 def finish() -> None:

@@ -49,7 +49,7 @@ def everywhere(package: Any, function: str, replacement: Callable[..., Any]) -> 
     around(package, function, replacement)
     importers = tuple(IMPORTERS)
     for name, module in list(sys.modules.items()):
-        for alias, value in list(getattr(module, "__dict__", {}).items()) if name.startswith(importers) else ():
+        for alias, value in list(getattr(module, "__dict__", {}).items()) if f"{name}.".startswith(importers) else ():
             if value is original:
                 setattr(module, alias, getattr(package, function))
 

@@ -8,7 +8,7 @@ torchrun would be, and what an earlier cell made goes on working.
 from __future__ import annotations
 
 from nbddp._compat import patching
-from nbddp._integrations import accelerate, lightning, prepared, torchmetrics, trainers
+from nbddp._integrations import accelerate, lightning, prepared, spawning, torchmetrics, trainers
 from nbddp._integrations.fsdp import sharding
 from nbddp._integrations.hugging_face import sentence_transformers, transformers, trl
 from nbddp._objects import dispatch
@@ -23,6 +23,7 @@ FRAMEWORKS = (
     lightning.FRAMEWORK,
     torchmetrics.FRAMEWORK,
     sharding.FRAMEWORK,
+    spawning.FRAMEWORK,
 )
 
 dispatch.register(trainers.KINDS | prepared.KINDS)

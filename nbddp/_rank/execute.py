@@ -17,6 +17,9 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
+from IPython.display import display
+from IPython.utils.capture import capture_output
+
 from nbddp import _host
 from nbddp._protocol import messages as m
 
@@ -28,16 +31,22 @@ def run_cell(order: m.Run, namespace: dict[str, Any], after_unbinding: Callable[
     tree = ast.parse(order.source, order.file)
     flags = order.future_flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     last = tree.body.pop() if tree.body and isinstance(tree.body[-1], ast.Expr) else None
-    with _timed() if order.timed else contextlib.nullcontext():
+    with contextlib.ExitStack() as magics:
+        for line in order.under:
+            name, *words = line.partition("#")[0].split()
+            magics.enter_context(_timed() if name == "time" else _captured(words, namespace))
         for statements, names in _stretches(tree.body, may_debug=_DEBUGS.search(order.source) is not None):
             if isinstance(statements[0], ast.Expr) and isinstance(statements[0].value, ast.Constant):
                 statements.insert(0, ast.copy_location(ast.Pass(), statements[0]))  # it is not a docstring
             _evaluate(compile(ast.Module(statements, []), order.file, "exec", flags, dont_inherit=True), namespace)
             after_unbinding(names)
         if isinstance(last, ast.Expr):
-            return _evaluate(
-                compile(ast.Expression(last.value), order.file, "eval", flags, dont_inherit=True), namespace
-            )
+            code = compile(ast.Expression(last.value), order.file, "eval", flags, dont_inherit=True)
+            value = _evaluate(code, namespace)
+            if not any(line.startswith("capture") and "--no-display" not in line for line in order.under):
+                return value
+            if value is not None and "@result" in order.roots:
+                display(value)
     return None
 
 
@@ -74,6 +83,13 @@ def run_coroutine(coroutine: Any) -> Any:
         return _loop().run_until_complete(task)
     finally:
         task.cancel()
+
+
+@contextlib.contextmanager
+def _captured(words: list[str], namespace: dict[str, Any]) -> Iterator[None]:
+    with capture_output(*(f"--no-{what}" not in words for what in ("stdout", "stderr", "display"))) as captured:
+        namespace.update((name, captured) for name in words if name.isidentifier())
+        yield
 
 
 @contextlib.contextmanager

@@ -52,7 +52,7 @@ def send(kernel, ranks=(0, 1), local=True):
 
 def test_healthy_settings_give_no_notice_and_are_sent_once(kernel, notices):
     first = send(kernel)
-    assert first[0] is first[1] and pickle.loads(first[0]["working directory"]) == os.getcwd()
+    assert first[0] is first[1] and pickle.loads(first[0]["working directory"])[0] == os.getcwd()
     assert send(kernel) == {0: {}, 1: {}}
     assert notices == []
 
@@ -112,16 +112,16 @@ def test_a_flag_that_torch_refuses_to_read_is_not_set(monkeypatch):
         raise RuntimeError("a mix of the legacy and new APIs")
 
     calls = []
-    torch = types.SimpleNamespace(get_float32_matmul_precision=refuse, set_float32_matmul_precision=calls.append)
+    torch = types.SimpleNamespace(is_anomaly_enabled=refuse, set_anomaly_enabled=calls.append)
     monkeypatch.setitem(sys.modules, "torch", torch)
-    setting_table.apply({"matmul precision": pickle.dumps("highest")})
-    torch.get_float32_matmul_precision = lambda: "highest"
-    setting_table.apply({"matmul precision": pickle.dumps("high")})
-    assert calls == ["high"]
+    setting_table.apply({"is_anomaly_enabled": pickle.dumps(False)})
+    torch.is_anomaly_enabled = lambda: False
+    setting_table.apply({"is_anomaly_enabled": pickle.dumps(True)})
+    assert calls == [True]
 
 
 def test_a_directory_that_is_gone_gives_a_notice(tmp_path, notices):
-    setting_table.apply({"working directory": pickle.dumps(str(tmp_path / "gone"))})
+    setting_table.apply({"working directory": pickle.dumps((str(tmp_path / "gone"), 1))})
     assert len(notices) == 1 and "'working directory' could not be set" in notices[0]
 
 

@@ -23,7 +23,7 @@ def flags_in(owner, path):
         if hasattr(type(static), "__set__"):
             yield f"{path}.{name}"
         elif inspect.isfunction(static):
-            if re.search(r"_(enabled|allowed)$|^preferred_", name):
+            if re.search(r"^(?!set_).*_(enabled|allowed)$|^preferred_", name):
                 yield f"{path}.{name}"
         elif type(static).__module__.startswith("torch.backends") and not inspect.isclass(static) and name != "m":
             yield from flags_in(static, f"{path}.{name}")

@@ -6,7 +6,9 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import sys
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +22,7 @@ _MPI = {
     "LOCAL_WORLD_SIZE": "OMPI_COMM_WORLD_LOCAL_SIZE",
 }
 #: What tells a framework to look for other ranks. `RANK` alone does not, and it names the process in logs.
-_OF_THE_WORLD = ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", *_MPI.values())
+_OF_THE_WORLD = ("WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID", "SLURM_NTASKS", *_MPI.values())
 
 
 def settle(namespace: Mapping[str, Any]) -> None:
@@ -40,12 +42,15 @@ def settle(namespace: Mapping[str, Any]) -> None:
 
 
 def world_in(env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that torchrun would set, from its own, from Open MPI's or from SageMaker's list of hosts."""
+    """The variables that torchrun would set, from its own, Open MPI's, Slurm's or SageMaker's list of hosts."""
     hosts = _hosts(env)
     if "RANK" in env and "WORLD_SIZE" in env:
         world = {name: env[name] for name in _MPI if name in env}
     elif _MPI["RANK"] in env:
         world = {name: env[theirs] for name, theirs in _MPI.items() if theirs in env}
+    elif _is_under_srun(env):
+        world = _of_slurm(env)
+        env = {name: world.pop(name) for name in ("MASTER_ADDR", "MASTER_PORT")} | dict(env)
     elif env.get("SM_CURRENT_HOST") in hosts:  # without a `distribution`, SageMaker starts one process on each host
         world = {"RANK": str(hosts.index(env["SM_CURRENT_HOST"])), "WORLD_SIZE": str(len(hosts))}
         world |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
@@ -72,6 +77,29 @@ def hidden() -> Iterator[None]:
         yield
     finally:
         os.environ.update(kept)
+
+
+def _is_under_srun(env: Mapping[str, str]) -> bool:
+    """sbatch's own script and the prompt of `srun --pty` have a number of tasks too, but run alone."""
+    in_a_step = any(name.startswith("SLURM_STEP") for name in env) or env.get("SLURM_PROCID", "0") != "0"
+    return in_a_step and "SLURM_PTY_PORT" not in env
+
+
+def _of_slurm(env: Mapping[str, str]) -> dict[str, str]:
+    size = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS", "1")
+    # Such as "4(x2),3", and "gpu[08-10,12],big".
+    spans = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", size))
+    per_node = [count for count, nodes in spans for _ in range(int(nodes or 1))]
+    hosts = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env.get("SLURM_STEP_NODELIST", ""))
+    job_and_step = env.get("SLURM_JOB_ID", "") + "." + env.get("SLURM_STEP_ID", "")
+    return {
+        "RANK": env.get("SLURM_PROCID", "0"),
+        "WORLD_SIZE": size,
+        "LOCAL_RANK": env.get("SLURM_LOCALID", "0"),
+        "LOCAL_WORLD_SIZE": per_node[int(env.get("SLURM_NODEID", 0)) % len(per_node)],
+        "MASTER_ADDR": hosts.partition(",")[0] if len(per_node) > 1 else "",
+        "MASTER_PORT": str(20000 + zlib.crc32(job_and_step.encode()) % 10000),  # jobs may share a node
+    }
 
 
 def _hosts(env: Mapping[str, str]) -> list[str]:

@@ -28,7 +28,13 @@ _TRANSPARENT = ("time", "capture", "prun")
 _SHELLS = ("bash", "sh")
 _SHELL_ALIASES = ("ls", "ll", "cat", "cp", "mv", "rm", "rmdir", "mkdir", "pwd")
 _INSTALLERS = ("pip", "conda", "mamba", "micromamba", "uv")
-_INSTALLS = re.compile(r"\s*(\S+ +-m +|sudo +|uv +)?(pip3?|conda|mamba|apt|apt-get)\b[^;&|\n]* install\b[^;&|\n]*")
+#: One command of a shell line that installs or removes packages, with its redirections and the pipes on either side.
+_INSTALLS = re.compile(
+    r"""(?mx) (^|;|&&|\|\|) [ \t]* (yes\ *\|\ *)? (\w+=\S*\ +|sudo\ +|uv\ +|\S+\ +-m\ +)*
+    (\S*/)? (pip[\d.]*|conda|(micro)?mamba|apt(-get)?) (\ +-\S+)* \ +(install|uninstall|remove|purge|update|upgrade)\b
+    ("[^"]*" | '[^']*' | \\\n | [^;&|\n] | (?<![&|])[&|](?![&|]))*"""
+)
+_INSTALL_FIRST = "install the packages before you start the script."
 _AUTOMAGIC = re.compile(rf"({'|'.join([*_SHELL_ALIASES, *_INSTALLERS, 'cd', 'env', 'run', 'time', 'load_ext'])})\b.*")
 _ALWAYS_BOUND = frozenset({*PROVIDED, *dir(builtins)})
 #: Options that only concern the notebook, with a value that only the running notebook knows.
@@ -86,7 +92,7 @@ class _Translator:
             return f"{commented(head)}\n{self.cell(body)}"
         if name in _SHELLS and not line.strip():
             self._cell.note(f"`%%{name}` becomes a shell command.")
-            return f"{RUNTIME}.shell({_literal(body)})"
+            return f"{RUNTIME}.shell({_literal(self._without_installs(body))})"
         if name in ("writefile", "file") and (words := self._words(line)):
             paths = [word for word in words if word not in ("-a", "--append")]
             if len(paths) == 1:
@@ -135,6 +141,11 @@ class _Translator:
                 changes.append((node, self._statement(*magic, target, nested=node not in tree.body)))
         return replace_spans(source, changes)
 
+    def _without_installs(self, commands: str) -> str:
+        for match in _INSTALLS.finditer(commands):
+            self._cell.note(f"`{match[0].removeprefix(match[1]).strip()}` is left out: {_INSTALL_FIRST}")
+        return _INSTALLS.sub(r"\1 true ", commands)
+
     def _is_automagic(self, match: re.Match[str]) -> bool:
         """IPython takes a cell such as `cd data` for a magic, unless there is a variable of that name."""
         return match[1] not in self._variables and not re.match(r"\w+\s*[=,(\[:]|\w+\.", match[0])
@@ -143,8 +154,12 @@ class _Translator:
         typed = f"{target}{name if name == '!' else f'%{name} '}{line}".strip()
         if name.startswith("%"):
             raise self._cell.error(f"`%{name}` must be the first line of its cell.")
-        if name in _INSTALLERS or (name == "!" and _INSTALLS.fullmatch(line)):
-            self._cell.note(f"`{typed}` is left out: install the packages before you start the script.")
+        if name == "!":
+            line = self._without_installs(line)
+        if name in _INSTALLERS:
+            self._cell.note(f"`{typed}` is left out: {_INSTALL_FIRST}")
+        elif name == "!" and not target and not re.sub(r"true|[\s;&|]", "", line):
+            pass
         elif (python := self._python(name, line.strip(), target, typed)) is not None:
             return python
         elif name == "ddp" or (name in ("load_ext", "reload_ext") and line.split()[:1] == ["nbddp"]):
@@ -162,8 +177,11 @@ class _Translator:
             command = f"{name} {line}".strip() if name in _SHELL_ALIASES else line
             self._cell.note(f"`{typed}` becomes a shell command.")
             return f"{target}{RUNTIME}.shell({self._expanded(command)}{', capture=True' if target else ''})"
-        if name == "time" and line and not line.startswith("-"):
-            self._cell.note("`%time` is left out; the code after it runs.")
+        if name == "run" and not target and re.match(r"(-i +)?(-m +\S|(?!-)(?!\S*\.ipy(nb)?\b)\S)", line):
+            self._cell.note(f"`{typed}` needs that file when the script runs.")
+            return f"{RUNTIME}.run({self._expanded(line)}, globals())"
+        if name in ("time", "prun") and line and not line.startswith("-"):
+            self._cell.note(f"`%{name}` is left out; the code after it runs.")
             return target + self._lines(line).strip()
         words = [word for word in self._words(line) if word != "-q"]
         if target or not words or words[0].startswith("-"):
@@ -174,11 +192,6 @@ class _Translator:
         if name in ("env", "set_env") and (match := re.fullmatch(r"(\w+)(?:\s*=\s*|\s+)(.*)", line)):
             self._code.modules.add("os")
             return f"os.environ[{match[1]!r}] = {self._expanded(match[2])}"
-        if name == "run" and len(words) == 1 and words[0].endswith(".py"):
-            self._code.modules.add("runpy")
-            self._cell.note(f"`{typed}` needs that file when the script runs.")
-            ran = f"runpy.run_path({self._path(words[0])}, run_name='__main__')"
-            return f"globals().update((k, v) for k, v in {ran}.items() if not k.startswith('__'))"
         return None
 
     def _words(self, line: str) -> list[str]:

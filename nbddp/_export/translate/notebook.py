@@ -1,4 +1,4 @@
-"""Reads the cells of an .ipynb file, in the exporting process. Whatever is wrong with it raises `NbddpError`."""
+"""Reads the cells of a notebook, in the exporting process. Whatever is wrong with it raises `NbddpError`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from nbddp._errors import NbddpError
+
+_AS_TEXT = (".py", ".md", ".myst", ".qmd", ".rmd")
 
 
 @dataclass
@@ -34,10 +36,9 @@ class Cell:
 
 def read(path: Path) -> list[Cell]:
     book = _load(path)
-    entries = book.get("cells") if isinstance(book, dict) else None
-    if isinstance(book, dict) and entries is None and isinstance(book.get("worksheets"), list):  # format 3
-        sheets = [_part(sheet, "cells") for sheet in book["worksheets"]]
-        entries = [entry for sheet in sheets if isinstance(sheet, list) for entry in sheet]
+    if _part(book, "nbformat") in (1, 2, 3):
+        book = _upgraded(book)
+    entries = _part(book, "cells")
     if not isinstance(entries, list):
         raise NbddpError("it is JSON, but not a notebook: it has no list of cells.")
     language = _part(book, "metadata", "kernelspec", "language") or _part(book, "metadata", "language_info", "name")
@@ -57,6 +58,8 @@ def _load(path: Path) -> Any:
         raise NbddpError(f"cannot read it: {error.strerror}.") from None
     if not data.strip():
         raise NbddpError("the file is empty.")
+    if path.suffix.lower() in _AS_TEXT:
+        return _from_text(data, path.suffix)
     try:
         return json.loads(data)  # given bytes, it recognises UTF-8, UTF-16 and byte order marks
     except UnicodeDecodeError as error:
@@ -72,6 +75,26 @@ def _load(path: Path) -> Any:
         ) from None
 
 
+def _upgraded(book: Any) -> Any:
+    import nbformat
+
+    try:
+        return nbformat.convert(nbformat.reader.reads(json.dumps(book)), 4)  # type: ignore[no-untyped-call]
+    except (nbformat.ValidationError, ValueError, LookupError, AttributeError, TypeError) as error:
+        raise NbddpError(f"it is a damaged notebook of format {book['nbformat']}: {error}.") from None
+
+
+def _from_text(data: bytes, suffix: str) -> Any:
+    try:
+        import jupytext
+    except ImportError:
+        raise NbddpError(f"a {suffix} notebook is read by jupytext. Install that, or give an .ipynb file.") from None
+    try:
+        return jupytext.reads(data.decode("utf-8-sig"), suffix[1:])
+    except Exception as error:  # from the YAML and Markdown parsers that it uses, too
+        raise NbddpError(f"jupytext cannot read it: {error}.") from None
+
+
 def _part(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
@@ -80,11 +103,9 @@ def _part(value: Any, *keys: str) -> Any:
 
 def _cell(number: int, entry: Any) -> Cell:
     kind, source = _part(entry, "cell_type"), _part(entry, "source")
-    if source is None:
-        source = _part(entry, "input")
     if isinstance(source, list) and all(isinstance(line, str) for line in source):
         source = "".join(source)
-    if kind not in ("code", "markdown", "raw", "heading") or not isinstance(source, str):
+    if kind not in ("code", "markdown", "raw") or not isinstance(source, str):
         raise NbddpError(f"cell {number} is damaged: it needs a known cell_type, and text as its source.")
     count, tags = _part(entry, "execution_count"), _part(entry, "metadata", "tags")
     cell = Cell(

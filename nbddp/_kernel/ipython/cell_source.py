@@ -14,9 +14,10 @@ from nbddp._compat import kernel_shell
 from nbddp._errors import NbddpError
 from nbddp._kernel.run import places
 from nbddp._objects import names
+from nbddp._protocol.conventions import RANK_MAGICS
 
 _FIRST_LINE = "# %%ddp\n"
-_CELL_MAGIC = re.compile(r"\A((?:\s*(?:#.*)?\n)*)%%(\w+).*")
+_CELL_MAGIC = re.compile(r"\A((?:\s*(?:#.*)?\n)*)%%(\w+)(.*)")
 _numbers: dict[str, int] = {}
 places.cell_numbers.insert(0, _numbers)
 
@@ -33,15 +34,20 @@ class Source:
     names: names.Names
     #: Its last expression is to be shown.
     has_result: bool
-    timed: bool
+    #: See `Run.under`.
+    under: list[str]
 
 
 def read(shell: Any, cell: str) -> Source:
     body = textwrap.dedent(cell.replace("\r\n", "\n"))
-    inner = _CELL_MAGIC.match(body)
-    if inner and inner[2] != "time":
+    under = []
+    while (inner := _CELL_MAGIC.match(body)) and inner[2] in ("time", "capture"):
+        under.append(inner[2] + inner[3])
+        body = _CELL_MAGIC.sub(r"\1# %%\2", body)
+    if inner and inner[2] not in ("timeit", "prun"):
         raise NbddpError(f"%%{inner[2]} cannot run on the ranks. Put it above %%ddp, or in a plain cell.")
-    body = _CELL_MAGIC.sub(r"\1# %%time", body)
+    if inner:
+        body = inner[1] + shell.transform_cell(body[inner.end(1) :])
     text = (_FIRST_LINE + body).removesuffix("\n") + "\n"
     if shell.input_transformers_post or not _is_python(text):  # IPython's tokenizer takes a millisecond
         text = shell.transform_cell(text)
@@ -56,9 +62,11 @@ def read(shell: Any, cell: str) -> Source:
         raise SyntaxError(_describe(error, text)) from None
     magics = magics_in(tree) if "_magic(" in text else []
     for magic in magics:
-        if magic != "time":
-            raise NbddpError(f"%{magic} cannot run on the ranks: only %time and !commands can. Put it in a plain cell.")
-    return Source(text, file, tree, names.of_cell(tree), _has_result(tree, text), timed=bool(inner))
+        if magic not in RANK_MAGICS:
+            raise NbddpError(f"%{magic} cannot run on the ranks. Put it in a plain cell.")
+    used = names.of_cell(tree)
+    used.dynamic |= "run" in magics and "('run', '-i " in text
+    return Source(text, file, tree, used, _has_result(tree, text), under)
 
 
 def _has_result(tree: ast.Module, text: str) -> bool:

@@ -68,7 +68,7 @@ class DDPMagics(Magics, Settings):
         options = parse_cell_line(self._expand(line))
         code = cell_source.read(session.shell, cell)
         session.variables.modules.note_assignments(code.tree)
-        order = m.Run(0, "cell", code.text, code.file, roots=["@result"] if code.has_result else [], timed=code.timed)
+        order = m.Run(0, "cell", code.text, code.file, roots=["@result"] if code.has_result else [], under=code.under)
         order.future_flags = session.shell.compile.flags & ~_ONLY_FOR_PARSING
         with session.working():
             try:
@@ -240,6 +240,8 @@ def load(shell: Any) -> None:
     shell.events.register("post_run_cell", magics.after_plain_cell)
     magics.undo.callback(shell.events.unregister, "post_run_cell", magics.after_plain_cell)
     in_kernel.install()
+    metrics.listeners.append(magics.forward_log)
+    magics.undo.callback(metrics.listeners.remove, magics.forward_log)
     try:
         with session.working():
             session.warm_up()

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from nbddp._kernel.views.downsampling import Floats, Outline
+from nbddp._kernel.views.downsampling import MOST_BUCKETS, Floats, Outline
 from nbddp._kernel.views.formatting import counted, escaped, number
 
 _X, _Y = 999, 299
@@ -34,11 +34,11 @@ def chart(series: Mapping[str, Sequence[float]]) -> str:
     return f'<div style="max-width:560px;margin:6px 0;font-size:12px"><div>{legend}</div>{_plot(outlines, 150)}</div>'
 
 
-def card(name: str, outline: Outline) -> str:
-    """One metric: its name, its latest value and its curve."""
+def card(name: str, outline: Outline, steps: Sequence[float] = ()) -> str:
+    """One metric: its name, its latest value and its curve, over the `steps` that it was logged with."""
     return (
         f'<div style="flex:1 1 220px;min-width:0;max-width:460px;overflow-wrap:anywhere">'
-        f"<div>{_caption(name, outline)}</div>{_plot([outline], 84) if outline.length > 1 else ''}</div>"
+        f"<div>{_caption(name, outline)}</div>{_plot([outline], 84, steps) if outline.length > 1 else ''}</div>"
     )
 
 
@@ -90,7 +90,7 @@ def _pen(index: int) -> str:
     )
 
 
-def _plot(outlines: Sequence[Outline], height: int) -> str:
+def _plot(outlines: Sequence[Outline], height: int, steps: Sequence[float] = ()) -> str:
     longest = max((outline.length for outline in outlines), default=0)
     if not longest:
         return ""
@@ -99,13 +99,13 @@ def _plot(outlines: Sequence[Outline], height: int) -> str:
         np.concatenate([bound for _, low, _, high in curves for bound in (low, high)]),
         np.concatenate([mean for _, _, mean, _ in curves]),
     )
-    stretch = _X / max(longest - 1, 1)
+    along, extent = _axis(longest, steps)
     shapes = [
         f'<path d="M0 0H{_X}M0 {_Y / 2}H{_X}M0 {_Y}H{_X}" stroke="currentColor" opacity=".16" '
         'vector-effect="non-scaling-stroke"/>'
     ]
     for index, (outline, (middle, *values)) in enumerate(zip(outlines, curves, strict=True)):
-        low, mean, high = (_runs(middle * stretch, (1 - scale.position(part)) * _Y) for part in values)
+        low, mean, high = (_runs(along(middle), (1 - scale.position(part)) * _Y) for part in values)
         if low != high:
             band = "".join(f"M{' '.join(top + bottom[::-1])}Z" for top, bottom in zip(high, low, strict=True))
             shapes.append(f'<path d="{band}" fill="{_COLOURS[index % len(_COLOURS)]}" opacity=".22"/>')
@@ -113,7 +113,7 @@ def _plot(outlines: Sequence[Outline], height: int) -> str:
         line = "".join(f"M{' '.join(run)}h0" for run in mean)
         shapes.append(f'<path class="nbddp-curve" d="{line}" {_pen(index)}/>')
         if outline.not_finite:
-            ticks = "".join(f"M{x:.0f} {_Y}v-24" for x in outline.flaws() * stretch)
+            ticks = "".join(f"M{x:.0f} {_Y}v-24" for x in along(outline.flaws()))
             shapes.append(f'<path d="{ticks}" stroke="{_ALARM}" stroke-width="2" vector-effect="non-scaling-stroke"/>')
     top, bottom = scale.labels()
     return (
@@ -124,8 +124,18 @@ def _plot(outlines: Sequence[Outline], height: int) -> str:
         f'style="display:block;overflow:visible;height:{height}px;margin:6px 0">'
         f"<desc>{' '.join(map(sparkline, outlines))}</desc>{''.join(shapes)}</svg></div>"
         f'<div></div><div style="text-align:right;{_SMALL}">'
-        f"{'log scale · ' if scale.log else ''}{counted(longest, 'step')}</div></div>"
+        f"{'log scale · ' if scale.log else ''}{extent}</div></div>"
     )
+
+
+def _axis(count: int, steps: Sequence[float]) -> tuple[Callable[[Floats], Floats], str]:
+    """Where the values with some indices are drawn, and the axis in words. Steps that go back cannot be an axis."""
+    indices = np.unique(np.linspace(0, count - 1, MOST_BUCKETS * 4).astype(int))
+    places = np.array([steps[index] for index in indices] if len(steps) >= count else [np.nan])
+    if not (np.isfinite(places).all() and (np.diff(places) >= 0).all() and places[0] < places[-1]):
+        return lambda at: at * _X / max(count - 1, 1), counted(count, "step")
+    shares = (places - places[0]) / (places[-1] - places[0])
+    return lambda at: np.interp(at, indices, shares) * _X, f"steps {places[0]:,.10g} to {places[-1]:,.10g}"
 
 
 def _runs(xs: Floats, ys: Floats) -> list[list[str]]:

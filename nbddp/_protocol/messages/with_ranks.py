@@ -48,8 +48,8 @@ class Run(Message):
     measure: bool = False
     threads: int = 0
     future_flags: int = 0
-    #: The cell began with `%%time`.
-    timed: bool = False
+    #: The lines of `%%time` and `%%capture` that the cell began with, without their percent signs.
+    under: list[str] = []
     #: The rank whose values come back.
     lead: int = 0
 

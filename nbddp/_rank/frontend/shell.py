@@ -1,4 +1,4 @@
-"""The rank's IPython: enough of a shell for `display`, inline figures, `!command` and `%time`. It has no history."""
+"""The rank's IPython: enough of a shell for `display`, inline figures, `!command` and some magics. It has no history."""
 
 from __future__ import annotations
 
@@ -9,11 +9,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from IPython.core.displaypub import DisplayPublisher
 from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magics import execution
 from traitlets.config import Config
 
+from nbddp._compat.patching import around
+from nbddp._compat.pytorch.distributed import c10d
 from nbddp._errors import NbddpError
+from nbddp._protocol.conventions import RANK_MAGICS
+from nbddp._usercode import running
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -59,19 +65,38 @@ class RankShell(InteractiveShell):
     def enable_gui(self, gui: Any = None) -> None:
         pass
 
+    def enable_matplotlib(self, gui: Any = None) -> Any:
+        """No other backend can reach the front end from here."""
+        return super().enable_matplotlib("inline")  # type: ignore[no-untyped-call,unused-ignore]
+
     def system(self, cmd: str) -> None:  # type: ignore[override,unused-ignore]
         sys.stdout.flush()
         command = self.var_expand(cmd, depth=1)  # type: ignore[no-untyped-call,unused-ignore]
         self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
 
     def find_line_magic(self, magic_name: str) -> Any:
-        if magic_name not in ("time", "colors"):  # IPython 8 and older run %colors as they start
+        if magic_name == "run":
+            return lambda line: running.run(line, self.user_ns)
+        if magic_name not in (*RANK_MAGICS, "colors"):  # IPython 8 and older run %colors as they start
             raise NbddpError(f"%{magic_name} cannot run on the ranks. Put it in a plain cell.")
         return super().find_line_magic(magic_name)  # type: ignore[no-untyped-call,unused-ignore]
 
 
+def _timed_alike(original: Callable[..., float], timer: Any, *args: Any) -> float:
+    """`%timeit` chooses its number of loops by the time. Ranks that make collectives in them must choose the same."""
+    before = c10d.collectives_issued(dist.group.WORLD)
+    seconds = original(timer, *args)
+    if c10d.collectives_issued(dist.group.WORLD) == before:
+        return seconds
+    times = [seconds] * dist.get_world_size()
+    dist.all_gather_object(times, seconds)
+    return max(times)
+
+
 def create() -> Any:
+    around(execution.Timer, "timeit", _timed_alike)
     config = Config()
+    config.InteractiveShell.display_page = True
     config.HistoryManager.enabled = False
     config.HistoryManager.hist_file = ":memory:"
     shell = RankShell.instance(config=config, display_pub_class=_Publisher)

@@ -9,6 +9,7 @@ from nbddp._kernel.run.progress import Board
 from nbddp._kernel.views.chart import card, sparkline
 from nbddp._kernel.views.downsampling import Outline
 from nbddp._kernel.views.formatting import counted, escaped, number, plain
+from nbddp._training.metrics import STEP
 
 _MOST_DRAWN, _MOST_NAMED = 6, 24
 
@@ -23,7 +24,7 @@ class Metrics:
         cards = []
         for name, outline in self._drawn():
             if name not in self._cards or self._cards[name][0] != outline.length:
-                self._cards[name] = outline.length, card(name, outline)
+                self._cards[name] = outline.length, card(name, outline, self._board.axes.get(name, ()))
             cards.append(self._cards[name][1])
         if not cards:
             return ""
@@ -47,7 +48,9 @@ class Metrics:
         ]
 
     def _logged(self, start: int, stop: int) -> Iterator[tuple[str, Sequence[float]]]:
-        return itertools.islice((item for item in self._board.curves.items() if len(item[1])), start, stop)
+        axis = STEP if self._board.axes else None
+        curves = ((name, values) for name, values in self._board.curves.items() if len(values) and name != axis)
+        return itertools.islice(curves, start, stop)
 
     def _drawn(self) -> Iterator[tuple[str, Outline]]:
         for name, values in self._logged(0, _MOST_DRAWN):
