@@ -1,5 +1,6 @@
 """The command and the text that it writes. Scripts run here against a stand-in for the runtime."""
 
+import ast
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from export.scripts import export, write_notebook
 
 import nbddp
 from nbddp.__main__ import main
+from nbddp._usercode import running
 
 
 @pytest.fixture
@@ -21,6 +23,7 @@ def execute(tmp_path, monkeypatch):
     """Export cells, run them all in this process, and give their variables and shell commands."""
     commands = []
     script = types.SimpleNamespace(start=lambda namespace: None, shell=lambda text, **_: commands.append(text))
+    script.run = running.run
     for name in ("ddp_cell", "shared_cell", "node_cell", "rank_0_cell", "finish"):
         setattr(script, name, lambda **_: True)
     monkeypatch.setattr(nbddp, "script", script, raising=False)
@@ -77,6 +80,50 @@ def test_a_magic_that_is_left_out_is_reported_and_stays_as_a_comment(tmp_path, c
     line, _ = capsys.readouterr().err.splitlines()
     assert line.startswith("nbddp: cell 2: ") and source.split("\n")[0] in line
     assert f"# {source.splitlines()[0]}\n" in script
+
+
+@pytest.mark.parametrize(
+    ("line", "kept"),
+    [
+        ("!pip uninstall -y a", ""),
+        ("!pip install -q 'a>=2;python_version>\"3\"' > /dev/null 2>&1", ""),
+        ("!yes | {sys.executable} -m pip -q uninstall a && pip3.11 install a | tail -1", ""),
+        ("!sudo apt-get update; CC=gcc uv pip install a &> log", ""),
+        ("!pip uninstall -y a && rm -r b", "true && rm -r b"),
+        ("%%bash\npip install a \\\n  b\nunzip c", "true unzip c"),
+        ("!pip list | grep install", "pip list | grep install"),
+    ],
+)
+def test_packages_are_neither_installed_nor_removed(tmp_path, line, kept):
+    calls = (node for node in ast.walk(ast.parse(export(tmp_path, line, "%%ddp\npass"))) if isinstance(node, ast.Call))
+    commands = [call.args[0].value for call in calls if ast.unparse(call.func) == "script.shell"]
+    assert " ".join(" ".join(commands).split()) == kept
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_an_old_format_gives_the_script_that_the_new_one_does(tmp_path, version):
+    script = export(tmp_path, "x = 1\ny = 2", "%%ddp\nif x:\n    y += 1")
+    book = nbformat.read(path := tmp_path / "train.ipynb", 4)
+    path.write_text(nbformat.writes(book, version))
+    assert main(["export", str(path), "--force"]) == 0
+    assert (tmp_path / "train.py").read_text() == script
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["py:percent", "md"])
+def test_a_notebook_of_jupytexts_gives_the_script_that_its_twin_does(tmp_path, form):
+    import jupytext
+
+    script = export(tmp_path, "!echo a\nx = 1", "%%ddp\nif x:\n    x += 1")
+    path = tmp_path / f"book.{form[:2]}"
+    jupytext.write(nbformat.read(tmp_path / "train.ipynb", 4), path, fmt=form)
+    assert main(["export", str(path), "-o", str(tmp_path / "train.py"), "--force"]) == 0
+    assert (tmp_path / "train.py").read_text() == script.replace("train.ipynb", path.name)
+
+
+def test_run_passes_its_arguments(execute):
+    script = "%%writefile made.py\nimport sys\nx = sys.argv[1:]"
+    assert execute("lr = 0.1", script, "%run made.py --lr $lr 'a b'")["x"] == ["--lr", "0.1", "a b"]
 
 
 def test_a_value_from_an_untranslated_magic_stops_the_script(execute):

@@ -131,3 +131,30 @@ def test_a_missing_backend_is_passed_over_and_a_broken_one_is_not(tmp_path, monk
     finally:
         for name in [name for name in sys.modules if name.startswith("smdistributed")]:
             del sys.modules[name]
+
+
+SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "7"}
+
+
+def test_srun_describes_the_world_but_sbatch_alone_does_not():
+    step = SRUN | {"SLURM_STEP_NODELIST": "gpu[08-09,12],big", "SLURM_STEP_TASKS_PER_NODE": "2(x3),1"}
+    found = world_in(step | {"SLURM_PROCID": "6", "SLURM_LOCALID": "0", "SLURM_NODEID": "3"})
+    assert [found[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")] == [
+        "6",
+        "7",
+        "1",
+        "gpu08",
+    ]
+    assert (
+        found["MASTER_PORT"] == world_in(step)["MASTER_PORT"] != world_in(step | {"SLURM_JOB_ID": "8"})["MASTER_PORT"]
+    )
+    assert world_in({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"})["WORLD_SIZE"] == "1"
+    assert world_in(step | {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "a"})["WORLD_SIZE"] == "2"
+
+
+@pytest.mark.slow
+def test_tasks_of_srun_train_one_model(tmp_path):
+    export(tmp_path, *TRAINING)
+    step = SRUN | {"SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
+    run = Run(tmp_path, [step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]).checked()
+    assert run.said["gradient"] == {0: 1.5}

@@ -130,7 +130,7 @@ def _bare_call(effects: Effects, call: ast.Call, imports: Mapping[str, str]) -> 
         return
     # `sys.path.append(x)` changes a module's list, where `os.remove(x)` and `init.zeros_(x)` are its functions.
     on_attribute = origin.count(".") > 1 and _MUTATES_RECEIVER.fullmatch(name) and not name.endswith("_")
-    if on_attribute or _SETS_PROCESS.fullmatch(name):
+    if on_attribute or _SETS_PROCESS.fullmatch(name) or origin == f"{RUNTIME}.run":
         effects.settings.add(_quote(call))
     elif _package(origin) not in FAMILIAR and not _DOWNLOADS.fullmatch(name):
         effects.unknown.add(_quote(call))

@@ -1,4 +1,4 @@
-"""The rank's IPython: enough of a shell for `display`, inline figures, `!command` and some magics. It has no history."""
+"""The rank's IPython: enough for `display`, inline figures, `!command` and some magics. It has no history."""
 
 from __future__ import annotations
 
