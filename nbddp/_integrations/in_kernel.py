@@ -8,7 +8,7 @@ from __future__ import annotations
 from nbddp._compat.import_hooks import when_imported
 from nbddp._objects import dispatch
 
-_ACCOMMODATED = ("trl.trainer.base_trainer",)
+_ACCOMMODATED = ("trl.trainer.base_trainer", "keras.src.backend.torch")
 
 
 def install() -> None:

@@ -13,7 +13,7 @@ from nbddp._errors import NbddpError
 from nbddp._integrations.framework import Framework, everywhere_on_import
 from nbddp._objects.origins import is_importable
 from nbddp._training import world
-from nbddp._training.collectives.operations import barrier
+from nbddp._training.collectives.saving import barrier
 
 _NOTEBOOK_LAUNCHER = Feature(
     "Running notebook_launcher's function on the ranks",

@@ -240,13 +240,6 @@ for _name, _row in torch_flags.FLAGS.items():
     _flag(_name, _row)
 Setting("sharing strategy", "torch.multiprocessing", *_calls("get_sharing_strategy", "set_sharing_strategy"))
 Setting("folder of torch.hub", "torch.hub", *_calls("get_dir", "set_dir"), local=True)
-Setting(
-    "precision policy of Keras",
-    "keras",
-    lambda keras: keras.config.dtype_policy().name,
-    lambda keras, name: keras.config.set_dtype_policy(name),
-    unset=(AttributeError,),  # Keras 2
-)
 
 
 def _numpy_printing(numpy: Any) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def test_cells_mean_what_they_meant(execute, sources, expected):
 def test_a_magic_that_is_left_out_is_reported_and_stays_as_a_comment(tmp_path, capsys, source):
     script = export(tmp_path, "%load_ext nbddp", source, "%%ddp\npass", "%ddp status")
     line, _ = capsys.readouterr().err.splitlines()
-    assert line.startswith("nbddp: cell 2: ") and source.split("\n")[0] in line
+    assert line.startswith("nbddp: cell 2: ") and source.split("\n")[0].lstrip("!") in line
     assert f"# {source.splitlines()[0]}\n" in script
 
 
