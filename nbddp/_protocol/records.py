@@ -107,7 +107,7 @@ class Changes(msgspec.Struct, omit_defaults=True):
     #: Submodules that code reaches as attributes of a package, and that importing the package does not load.
     submodules: list[str] = []
     sources: dict[str, str] = {}
-    #: The files of the user's top-level modules, which may lie outside `sys.path`.
+    #: The folders of the user's top-level modules that lie outside `sys.path`.
     locations: dict[str, str] = {}
     #: To a rank: the names that the cell is sure to read. What cannot be rebuilt of any other becomes a stand-in.
     needed: list[str] = []

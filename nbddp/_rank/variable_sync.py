@@ -7,13 +7,11 @@ reach or that `stray_writes` finds; the bulk bytes stay here until the kernel fe
 from __future__ import annotations
 
 import gc
-import importlib.util
 import linecache
-import os
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -32,11 +30,12 @@ from nbddp._rank.distributed.replicas import replicated
 from nbddp._rank.frontend import tracebacks
 from nbddp._rank.gpu.freeing import Releasing
 from nbddp._rank.stray_writes import StrayWrites
+from nbddp._usercode.tracking import LoadedModules, Located
 
 
 class Variables:
     def __init__(self, namespace: Namespace) -> None:
-        sys.meta_path.append(_Located)
+        self._modules = LoadedModules(from_now=True)
         self.namespace = namespace
         self.table = Table(namespace, in_notebook=False)
         #: The scan for a report, while it runs.
@@ -60,7 +59,7 @@ class Variables:
         for file, text in changes.sources.items():
             remember_source(file, text)
         self.forget(changes.released)
-        _Located.files.update(changes.locations)
+        Located.add(changes.locations)
         import_submodules(changes.submodules)
         numbers = sorted({place.segment for place in changes.places.values()})
         reader = blobs.Reader(changes.inline, changes.places, dict(zip(numbers, files, strict=True)))
@@ -140,6 +139,8 @@ class Variables:
         released, self.releasing.released = self.releasing.released, []
         submodules, sources = scan.submodules(attributes), source_texts(changed.values())
         changes = Changes(list(changed.items()), inline, submodules=submodules, sources=sources, released=released)
+        self._modules.refresh()
+        changes.locations = self._modules.locations()
         changes.replicas = replicated(self.table, scan)
         if cuda.on_gpu():
             changes.spoilt = [key for key in changed if isinstance(key, int) and is_spoilt(scan.objects[key])]
@@ -197,17 +198,6 @@ class Variables:
                 models.follow_parameters(optimizer, mover)
 
         self._step_hooks = [register_optimizer_step_pre_hook(follow)] if known else []
-
-
-class _Located:
-    """Finds the modules that the notebook imported from outside `sys.path`, as `torch.hub.load` does."""
-
-    files: ClassVar[dict[str, str]] = {}
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
-        file = cls.files.get(name, "")
-        return importlib.util.spec_from_file_location(name, file) if os.path.exists(file) else None
 
 
 def remember_source(file: str, text: str) -> None:

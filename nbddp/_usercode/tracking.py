@@ -8,7 +8,10 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any, ClassVar
 
 from nbddp._objects.origins import is_library
 
@@ -39,10 +42,10 @@ class OwnModules:
 
 
 class LoadedModules:
-    """The user's modules in the notebook, as of the last `refresh`."""
+    """The user's modules in this process, as of the last `refresh`."""
 
-    def __init__(self) -> None:
-        self._own = OwnModules()
+    def __init__(self, from_now: bool = False) -> None:
+        self._own = OwnModules(from_now)
         #: Each module's spec, which a reload replaces. None for one that was made by hand.
         self._specs: dict[str, object] = {}
         #: Its file's time when it was loaded.
@@ -71,6 +74,28 @@ class LoadedModules:
         return {name.partition(".")[0] for name in self._times}
 
     def locations(self) -> dict[str, str]:
-        """The files of the top-level ones."""
-        files = {name: getattr(sys.modules.get(name), "__file__", None) for name in self._specs if "." not in name}
-        return {name: file for name, file in files.items() if isinstance(file, str)}
+        """For the top-level names that `sys.path` no longer leads to: the folder that each was imported from."""
+        found = {}
+        for name in self._times:
+            if isinstance(file := getattr(sys.modules.get(name), "__file__", None), str):
+                depth = name.count(".") + (os.path.basename(file) == "__init__.py")
+                if depth < len(folders := Path(file).parents):
+                    found[name.partition(".")[0]] = str(folders[depth])
+        on_path = {os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)} if found else ()
+        return {name: folder for name, folder in found.items() if folder not in on_path}
+
+
+class Located:
+    """Finds the modules that the other side imported from outside `sys.path`, as `torch.hub.load` and `%run` do."""
+
+    folders: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def add(cls, folders: Mapping[str, str]) -> None:
+        cls.folders.update(folders)
+        if folders and cls not in sys.meta_path:
+            sys.meta_path.insert(sys.meta_path.index(PathFinder), cls)
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> Any:
+        return PathFinder.find_spec(name, [cls.folders[name]]) if name in cls.folders else None

@@ -41,7 +41,7 @@ def test_a_module_and_a_script_that_reads_the_notebook(nb):
 
 
 def test_a_script_fails_stops_and_pauses_at_its_own_lines(nb):
-    (nb.cwd / "bad.py").write_text("kept = 1\nbreakpoint()\nkept / 0")
+    (nb.cwd / "bad.py").write_text("import nbddp\nkept = 1\nbreakpoint()\nnbddp.barrier()\nkept / 0")
     cell = nb.fail("%%ddp\n%run bad.py", answers=["p kept + 41", "c"])
     assert "42" in cell.text and "bad.py" in cell.text and "kept / 0" in cell.text and "running.py" not in cell.text
     (nb.cwd / "slow.py").write_text("import time\nbegun = True\nprint('begun')\ntime.sleep(600)")

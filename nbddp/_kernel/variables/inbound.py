@@ -20,6 +20,7 @@ from nbddp._protocol.records import Changes, Key, Kind, Trait, decode_changes
 from nbddp._resources import in_words
 from nbddp._rules import agreement, counterparts, trust, writes
 from nbddp._rules.ledger import EVERY, NOTEBOOK, Records
+from nbddp._usercode.tracking import Located
 
 _log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ def read(side: NotebookSide, reports: Mapping[int, m.Report], lead: int) -> Repo
 def _decode(side: NotebookSide, report: m.Report, rank: int, is_lead: bool) -> tuple[Changes, Records]:
     changes = decode_changes(report.changes) if report.changes else Changes()
     records = dict(changes.records)
+    Located.add(changes.locations)
     if side.pool.layout and side.pool.layout.device_of(rank) == "cpu":
         side.placement.from_cpu_ranks(records)
     side.store.inline.update(changes.inline)

@@ -94,6 +94,9 @@ class Outbound:
             if not {"query", "eval"}.isdisjoint(names.attributes | scan.code.attributes):  # `df.query(condition)`
                 texts = (side.namespace.get(name) for name in roots | scan.code.reads)
                 roots.update(name for text in texts if type(text) is str for name in QUERY_VARIABLE.findall(text))
+            if "ops" in names.attributes | scan.code.attributes:  # `torch.ops.mine.op`, which its variable defines
+                held = side.namespace.user_names()
+                roots.update(name for name in held if type(side.namespace.get(name)).__name__ == "CustomOpDef")
             also, doubtful = self.unnamed.sort_out(scan.seen)
             roots = (roots | also) - self.modules.unsendable
             scan.visit(sorted(roots))

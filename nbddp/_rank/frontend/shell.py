@@ -75,8 +75,6 @@ class RankShell(InteractiveShell):
         self.user_ns["_exit_code"] = subprocess.call(command, shell=True)
 
     def find_line_magic(self, magic_name: str) -> Any:
-        if magic_name == "run":
-            return lambda line: running.run(line, self.user_ns)
         if magic_name not in (*RANK_MAGICS, "colors"):  # IPython 8 and older run %colors as they start
             raise NbddpError(f"%{magic_name} cannot run on the ranks. Put it in a plain cell.")
         return super().find_line_magic(magic_name)  # type: ignore[no-untyped-call,unused-ignore]
@@ -101,4 +99,5 @@ def create() -> Any:
     config.HistoryManager.hist_file = ":memory:"
     shell = RankShell.instance(config=config, display_pub_class=_Publisher)
     shell.user_ns.pop("open", None)
+    shell.register_magic_function(lambda line: running.run(line, shell.user_ns), "line", "run")
     return shell
