@@ -81,7 +81,8 @@ class ImportWatch:
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         state = vars(self._thread)
         if "import" in state:
-            self._loading(*state["import"], next(state["count"]))
+            outermost, importer = state["import"]
+            self._loading(outermost, importer, next(state["count"]))
             return None
         if state.get("finding") or target is not None:
             return None

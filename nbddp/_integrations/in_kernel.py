@@ -6,11 +6,11 @@ Otherwise the table, which imports torch, waits for the first %%ddp cell.
 from __future__ import annotations
 
 from nbddp._compat.import_hooks import when_imported
-from nbddp._objects import dispatch
+from nbddp._process_state import environment
 
-_ACCOMMODATED = ("trl.trainer.base_trainer", "keras.src.backend.torch")
+_ACCOMMODATED = ("trl.trainer.base_trainer", "keras.src.trainers.data_adapters")
 
 
 def install() -> None:
     for module in _ACCOMMODATED:
-        when_imported(module, lambda _: dispatch.load_extensions())
+        when_imported(module, lambda _: environment.load_frameworks())

@@ -21,7 +21,8 @@ class _AsDataLoader(DataLoader[Any]):
         vars(self).update(dataset=view.dataset, view=view)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return iter(vars(self)["view"])
+        batches: Iterator[Any] = iter(vars(self)["view"])
+        return batches
 
     def __len__(self) -> int:
         return len(vars(self)["view"])
@@ -46,4 +47,4 @@ Setting(
     unset=(AttributeError,),  # Keras 2
 )
 
-FRAMEWORK = Framework(accommodate=lambda: install_on_import("keras", _LOADERS))
+FRAMEWORK = Framework(accommodate=lambda: install_on_import("keras.src.trainers.data_adapters", _LOADERS))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -70,11 +71,10 @@ def _notebook_launcher(
 
 
 def _install() -> None:
-    import torch.multiprocessing
-
-    home = sys.modules[torch.multiprocessing.start_processes.__module__]
+    package: Any = importlib.import_module("torch.multiprocessing")
+    home = sys.modules[package.start_processes.__module__]
     around(home, "start_processes", _start_processes)
-    torch.multiprocessing.start_processes = home.start_processes
+    package.start_processes = home.start_processes
     everywhere_on_import(_NOTEBOOK_LAUNCHER, _notebook_launcher)
 
 

@@ -61,7 +61,7 @@ class Story:
 
     def run(self, code, **options):
         cell = self.notebook.run(code, timeout=900, **options)
-        assert cell.notices == ""
+        assert cell.notices == "", cell.notices
         return cell
 
     def ddp(self, code):

@@ -4,7 +4,7 @@ import pytest
 from libraries.stories import Recipe
 
 IMPORTS = """
-import bitsandbytes, keras, timm, torchmetrics, torchvision
+import bitsandbytes, keras, timm.optim, timm.utils, torchmetrics, torchvision
 from fastai.distributed import *
 from fastai.tabular.all import *
 """
@@ -19,6 +19,7 @@ FASTAI = Recipe(
         learn.fit_one_cycle(2, 0.01)
     """,
     "numbers(*learn.model.parameters(), *map(list, learn.recorder.values))",
+    gpus=True,  # its distributed training knows no CPU
 )
 KERAS = """
 keras.utils.set_random_seed(0)
@@ -70,13 +71,14 @@ RECIPES = {
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_it_trains_as_under_torchrun_and_is_used_in_a_plain_cell(story, torchrun, name):
-    first, result = story.follow(RECIPES[name])
+def test_it_trains_as_under_torchrun_and_is_used_in_a_plain_cell(open_story, torchrun, name):
+    first, result = open_story(RECIPES[name].gpus).follow(RECIPES[name])
     assert result == pytest.approx(torchrun(name), abs=1e-5)
     assert first != pytest.approx(result, abs=1e-4)
 
 
-def test_a_learner_predicts_in_a_plain_cell(story):
+def test_a_learner_predicts_in_a_plain_cell(open_story):
+    story = open_story(gpus=True)
     story.follow(FASTAI)
     assert story.value("len(learn.get_preds()[0]), len(learn.recorder.values)") == [8, 2]
 

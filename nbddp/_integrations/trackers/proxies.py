@@ -115,7 +115,7 @@ def token_of(obj: Any) -> str:
 
 def reduced(obj: Any, proxy: type[Proxy], attributes: Mapping[str, Any]) -> tuple[Any, ...]:
     """In the notebook: what is `obj` again here, and a proxy in any other process."""
-    cls = type(obj)
+    cls: Any = type(obj)
     handle = pickle.dumps(((cls.__module__, cls.__name__), _methods_of(cls), dict(attributes)))
     return _find, (proxy, token_of(obj), handle)
 

@@ -30,7 +30,7 @@ class Writer(proxies.Proxy):
 
 
 def _reduce(writer: Any) -> tuple[Any, ...]:
-    simple = str | int | float | os.PathLike
+    simple = (str, int, float, os.PathLike)
     attributes = {name: value for name, value in vars(writer).items() if value is None or isinstance(value, simple)}
     # These come and go as the writer is closed and used again, which is no change to the variable that holds it.
     for name in ("file_writer", "all_writers"):

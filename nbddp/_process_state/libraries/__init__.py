@@ -83,7 +83,7 @@ class Libraries:
         for difference in differences:
             if difference.place not in self._changes and not relevance.matters(difference):
                 continue
-            name, first = self._changes.pop(difference.place, None) or (f"{PREFIX}{next(self._numbers)}", difference)
+            name, first = self._changes.pop(difference.place, (f"{PREFIX}{next(self._numbers)}", difference))
             _log.debug("the notebook has changed %s", difference.label)
             if difference.new is first.old:  # put back
                 self._namespace.set(name, UNBOUND)

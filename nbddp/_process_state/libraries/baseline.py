@@ -25,7 +25,7 @@ from nbddp._process_state.libraries.following import ATTRIBUTE, ITEM, MEMBER, Di
 _DEEPEST = 3
 #: A container with more entries is a table of data, whose entries are not looked into.
 _MOST_ENTRIES = 32
-_CONTAINERS = {dict: ITEM, collections.OrderedDict: ITEM, collections.defaultdict: ITEM, list: MEMBER, set: MEMBER}
+_CONTAINERS: dict[type, str] = {dict: ITEM, collections.OrderedDict: ITEM, collections.defaultdict: ITEM, list: MEMBER, set: MEMBER}
 _LEAVES = ATOMS | {tuple, frozenset, types.FunctionType, types.BuiltinFunctionType, property, staticmethod, classmethod}
 
 
@@ -41,7 +41,7 @@ class _Holder:
 
     def has_changed(self) -> bool:
         try:
-            return type(self.copy).__eq__(self.copy, self.live) is not True
+            return self.copy.__eq__(self.live) is not True
         except Exception:  # a new value, such as an array, was compared with the old one
             return True
 
@@ -94,6 +94,8 @@ class Baseline:
 
     def _look_into(self, path: Path, value: Any) -> None:
         cls = type(value)
+        if cls is dict and "__spec__" in value:  # another module's variables
+            return
         if cls in _CONTAINERS:
             self._add(path, _CONTAINERS[cls], value)
         elif issubclass(cls, type):
