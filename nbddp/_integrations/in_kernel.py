@@ -8,7 +8,7 @@ from __future__ import annotations
 from nbddp._compat.import_hooks import when_imported
 from nbddp._process_state import environment
 
-_ACCOMMODATED = ("trl.trainer.base_trainer", "keras.src.trainers.data_adapters")
+_ACCOMMODATED = ("trl.trainer.base_trainer",)
 
 
 def install() -> None:

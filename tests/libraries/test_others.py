@@ -88,6 +88,9 @@ def test_keras_fits_a_prepared_loader_as_one_process_does_under_the_notebooks_po
     story.run(KERAS + recipe.train)
     alone = story.value(recipe.result)
     assert story.follow(recipe)[0] == pytest.approx(alone, abs=1e-5)
+    story.ddp("made = keras.Model(x, keras.layers.Dense(2)(hidden))")
+    story.run("made.save('made.keras'); loaded = keras.saving.load_model('made.keras')")
+    assert story.value("numbers(*loaded.get_weights()[:2]) == numbers(*model.get_weights()[:2])")
     story.run("keras.mixed_precision.set_global_policy('mixed_bfloat16')")
     assert story.on_ranks("keras.layers.Dense(1).compute_dtype") == ["bfloat16"] * 2
     story.run("keras.mixed_precision.set_global_policy('float32')")
@@ -106,6 +109,6 @@ def test_a_hydra_script_runs_twice_and_a_composed_config_travels(story, tmp_path
         import hydra, omegaconf
         omegaconf.OmegaConf.register_new_resolver("double", lambda x: 2 * x, replace=True)
         with hydra.initialize_config_dir(os.getcwd(), version_base=None):
-            cfg = hydra.compose("config", ["twice=${double:${lr}}"])
+            cfg = hydra.compose("config", ["twice='${double:${lr}}'"])
     """)
     assert story.on_ranks("cfg.twice") == [0.2, 0.2]

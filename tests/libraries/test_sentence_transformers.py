@@ -14,6 +14,7 @@ core = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in 
 core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
 transformers.PreTrainedTokenizerFast(tokenizer_object=core, pad_token="[PAD]").save_pretrained("tiny")
 config = transformers.BertConfig(vocab_size=9, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
+config.hidden_dropout_prob = config.attention_probs_dropout_prob = 0.0  # a GPU's seed depends on its rank here
 transformers.BertModel(config).save_pretrained("tiny")
 nbddp.barrier()
 model = SentenceTransformer("tiny")

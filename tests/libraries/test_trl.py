@@ -29,6 +29,7 @@ def texts():
 options = dict(
     output_dir="out", per_device_train_batch_size=2, max_steps=2, learning_rate=0.05, logging_steps=1,
     save_strategy="no", report_to=[], use_cpu=not torch.cuda.is_available(), optim="adamw_torch",
+    bf16="GPUSIM_STATE" not in os.environ,  # the simulator has no matrix product that changes dtype
 )
 def adapter(model):
     return numbers(*(p for name, p in model.named_parameters() if "lora_" in name and ".default." in name))

@@ -17,7 +17,7 @@ from nbddp._objects.table import Table
 from nbddp._protocol.records import Record, Trait
 
 
-class _Modules(Objects):
+class Modules(Objects):
     def reduced(self, obj: Any) -> Any:
         value: list[Any] = [*self._reduced_in_full(obj), None]
         make, args, state, *rest = value
@@ -90,6 +90,6 @@ def follow_parameters(optimizer: Any, patch: Patching) -> None:
                     patch.move(value, str(parameter.device))
 
 
-MODULE, OPTIMIZER = checked(_Modules()), checked(_Optimizers())
+MODULE, OPTIMIZER = checked(Modules()), checked(_Optimizers())
 SCHEDULER = checked(WithTraits(Trait.TRAINABLE | Trait.SCHEDULER))
 SAMPLER, DATA = checked(WithTraits(Trait.SIZED)), checked(WithTraits(0))

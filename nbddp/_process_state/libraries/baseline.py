@@ -25,7 +25,13 @@ from nbddp._process_state.libraries.following import ATTRIBUTE, ITEM, MEMBER, Di
 _DEEPEST = 3
 #: A container with more entries is a table of data, whose entries are not looked into.
 _MOST_ENTRIES = 32
-_CONTAINERS: dict[type, str] = {dict: ITEM, collections.OrderedDict: ITEM, collections.defaultdict: ITEM, list: MEMBER, set: MEMBER}
+_CONTAINERS: dict[type, str] = {
+    dict: ITEM,
+    collections.OrderedDict: ITEM,
+    collections.defaultdict: ITEM,
+    list: MEMBER,
+    set: MEMBER,
+}
 _LEAVES = ATOMS | {tuple, frozenset, types.FunctionType, types.BuiltinFunctionType, property, staticmethod, classmethod}
 
 

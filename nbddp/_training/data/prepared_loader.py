@@ -9,6 +9,7 @@ and a new attribute needs a default on the class.
 from __future__ import annotations
 
 import logging
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from nbddp._compat.pytorch.norm_layers import model_in_update_bn
+from nbddp._objects import dispatch
 from nbddp._training import batch_shares, pytrees, world
 from nbddp._training.data import loader_pass, loader_seeds, sample_order
 from nbddp._training.data.dropped_samples import DroppedSamples
@@ -36,6 +38,8 @@ class LoaderView:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self.loader = loader
+        if "keras" in sys.modules:  # in a script too, it must be taught to take this
+            dispatch.load_extensions()
 
     @property
     def num_workers(self) -> int:
