@@ -18,7 +18,7 @@ from nbddp._objects.kinds.base import Patching
 from nbddp._objects.kinds.instances import Objects
 from nbddp._objects.kinds.models import Modules
 from nbddp._process_state.setting_table import Setting
-from nbddp._protocol.records import Record
+from nbddp._protocol.records import Record, Trait
 from nbddp._training.data.prepared_loader import LoaderView
 
 
@@ -102,7 +102,17 @@ class _Layers(_ByAttributes, Modules):
     pass
 
 
+class _Metrics(_ByAttributes):
+    def traits(self, obj: Any) -> int:
+        return Trait.TALLY
+
+
 FRAMEWORK = Framework(
-    kinds={"keras.TorchLayer": _Layers(), "keras.KerasSaveable": _ByAttributes(), "keras.Tracker": _ByAttributes()},
+    kinds={
+        "keras.Metric": _Metrics(),
+        "keras.TorchLayer": _Layers(),
+        "keras.KerasSaveable": _ByAttributes(),
+        "keras.Tracker": _ByAttributes(),
+    },
     accommodate=lambda: install_on_import("keras.src.trainers.data_adapters", _LOADERS),
 )

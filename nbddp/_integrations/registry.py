@@ -8,7 +8,7 @@ torchrun would be, and what an earlier cell made goes on working.
 from __future__ import annotations
 
 from nbddp._compat import patching
-from nbddp._integrations import accelerate, keras, lightning, prepared, spawning, torchmetrics, trainers
+from nbddp._integrations import accelerate, fastai, keras, lightning, prepared, spawning, torchmetrics, trainers
 from nbddp._integrations.fsdp import sharding
 from nbddp._integrations.hugging_face import sentence_transformers, transformers, trl
 from nbddp._objects import dispatch
@@ -22,6 +22,7 @@ FRAMEWORKS = (
     sentence_transformers.FRAMEWORK,
     lightning.FRAMEWORK,
     torchmetrics.FRAMEWORK,
+    fastai.FRAMEWORK,
     keras.FRAMEWORK,
     sharding.FRAMEWORK,
     spawning.FRAMEWORK,

@@ -50,6 +50,7 @@ class Trait:
     INCIDENTAL = 512  # its state holds addresses, so it always seems to differ by rank
     SCHEDULER = 1024
     SHARED_MEMORY = 2048  # a storage after `share_memory_()`
+    TALLY = 4096  # what it holds is each rank's own count, even if it is a parameter
 
 
 class Blob(msgspec.Struct, array_like=True, frozen=True, gc=False):

@@ -36,8 +36,12 @@ def diverged(ledger: Ledger, changed: Set[Key], names: Set[str]) -> list[str]:
     #: For each set of diverged storages: the variables that hold it, each with the number of objects that it has.
     holders: dict[frozenset[Key], list[tuple[int, str]]] = {}
     for name in ledger.names & names:
-        records = [ledger.notebook[key] for key in ledger.reach([name], NOTEBOOK, names=False)]
+        below = ledger.reach([name], NOTEBOOK, names=False)
+        records = [ledger.notebook[key] for key in below]
         apart = frozenset(record.storage for record in records if record.traits & Trait.PARAMETER) & storages
+        if apart:  # Keras keeps a metric's running sums as parameters
+            own = (key for key in below if ledger.notebook[key].traits & Trait.TALLY)
+            apart -= ledger.reach(own, NOTEBOOK, names=False)
         if apart and any(record.traits & Trait.TRAINABLE for record in records):
             holders.setdefault(apart, []).append((len(records), name))
     # The whole model rather than one of its layers, and the model itself rather than a trainer that holds it.

@@ -68,7 +68,11 @@ class Baseline:
             if is_fully_imported(name):
                 self._modules.add(name)
                 module = sys.modules.get(name)
-                if relevance.home_of(module) == name and relevance.is_watched(name):
+                if (
+                    relevance.home_of(module) == name
+                    and own_dict(module).get("__spec__")
+                    and relevance.is_watched(name)
+                ):
                     self._add((name,), ATTRIBUTE, own_dict(module))
         new = list(self._holders.values())[known:] if report else []
         return [found for holder in new for found in _between(holder, type(holder.copy)())]

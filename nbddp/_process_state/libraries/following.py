@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from nbddp import _host
+from nbddp._objects.stand_ins import Remote
 from nbddp._objects.table import UNBOUND, Namespace
 
 _log = logging.getLogger(__name__)
@@ -109,13 +110,15 @@ def _try(change: Any) -> Callable[[], object]:
     if type(change) is tuple:  # or else a stand-in, for one whose own library is missing here
         path, how, key, *value = change
         try:
+            if value and type(value[0]) is Remote:
+                raise TypeError("its new value could not be rebuilt there")
             holder = functools.reduce(_step, path[1:], importlib.import_module(path[0]))
             return _add(holder, *value) if how == MEMBER else _replace(holder, how, key, *value)
         except ImportError:
             _log.debug("%s is missing here, so no code can tell how it was changed", path[0])
         except (AttributeError, LookupError, TypeError) as error:
             label = _label(path, how, key).replace(":", ".")
-            _host.current.notice(f"the notebook has changed `{label}`, and the ranks cannot follow: {error!r}.")
+            _host.current.notice(f"the notebook has changed `{label}`, and the ranks cannot follow: {error}.")
     return lambda: None
 
 
