@@ -80,7 +80,7 @@ def test_it_trains_as_under_torchrun_and_is_used_in_a_plain_cell(open_story, tor
 def test_a_learner_predicts_in_a_plain_cell(open_story):
     story = open_story(gpus=True)
     story.follow(FASTAI)
-    assert story.value("len(learn.get_preds()[0]), len(learn.recorder.values)") == [8, 2]
+    assert story.value("len(learn.recorder.values), len(learn.get_preds()[0])") == [2, 8]
 
 
 def test_keras_fits_a_prepared_loader_as_one_process_does_under_the_notebooks_policy(story):

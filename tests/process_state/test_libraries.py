@@ -50,6 +50,7 @@ def install(nb, request):
         return name + suffix
 
     yield install_
+    nb.run("for name in [name for name in sys.modules if name.startswith('lib_')]: del sys.modules[name]")
     nb.run("%reload_ext nbddp")
 
 

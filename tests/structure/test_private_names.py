@@ -42,6 +42,10 @@ def foreign_names(source):
                 )
             case ast.Attribute(attr=name):
                 used.add(name)
+            case ast.JoinedStr(parts):  # a piece after a field continues a name, and begins none
+                for piece in parts[1:]:
+                    if isinstance(piece, ast.Constant):
+                        piece.value = "x" + piece.value
             case ast.Constant(str(text)) if re.fullmatch(r"[\w.:]+", text) and not text.startswith("nbddp"):
                 used.update(re.split(r"[.:]", text))
             case ast.ImportFrom(module, aliases) if not module.startswith("nbddp"):

@@ -15,11 +15,12 @@ import threading
 from collections.abc import Iterator
 
 from nbddp._compat.import_hooks import ImportWatch
+from nbddp._compat.pytorch.programs import op_definitions
 from nbddp._objects import origins
 from nbddp._objects.table import UNBOUND, Namespace
 from nbddp._process_state.libraries import relevance
 from nbddp._process_state.libraries.baseline import Baseline
-from nbddp._process_state.libraries.following import IMPORTS, PREFIX, Difference
+from nbddp._process_state.libraries.following import ATTRIBUTE, IMPORTS, PREFIX, Difference
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Libraries:
         #: By place: the variable that carries its change, and the first difference found there.
         self._changes: dict[object, tuple[str, Difference]] = {}
         self._imports: dict[str, None] = {}
+        self._ops: dict[str, object] = {}
         self._begun = False
         self._watch = ImportWatch(origins.is_library_file, self._importing, self._imported)
         #: False while no plain cell has run since the last comparison.
@@ -65,6 +67,7 @@ class Libraries:
             if self.may_have_changed:
                 self._note(self._baseline.differences())
                 self._baseline.extend()
+                self._note_ops()
             return {name: first.label for name, first in self._changes.values()}
 
     def give_up(self, name: str, reason: str) -> str:
@@ -91,6 +94,15 @@ class Libraries:
             self._changes[difference.place] = name, first
             origins.note_patch(difference.new, difference.label)
             self._namespace.set(name, difference.change)
+
+    def _note_ops(self) -> None:
+        """A cell may call the notebook's operator as `torch.ops.x.y`, with no variable. Sending one defines it."""
+        for key, op in op_definitions.defined().items():
+            if self._ops.get(key) is not op and relevance.holds_users_code(op_definitions.home_of(op)):
+                self._ops[key] = op
+                found = Difference(("torch.ops",), ATTRIBUTE, key.replace("::", "."), UNBOUND, op)
+                name, _ = self._changes.setdefault(found.place, (f"{PREFIX}{next(self._numbers)}", found))
+                self._namespace.set(name, op)
 
     @contextlib.contextmanager
     def _inside_an_import(self) -> Iterator[None]:

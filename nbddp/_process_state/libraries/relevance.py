@@ -131,7 +131,7 @@ def _sets_outright(code: types.CodeType, name: str) -> bool | None:
     arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     if any(source.opname.startswith("LOAD_FAST") and source.argval in arguments for source in sources):
         return True
-    first_use = next(step for step in steps if step.opname.endswith("_GLOBAL") and step.argval == name)
+    first_use = next(step for step in steps if "GLOBAL" in step.opname and step.argval == name)
     return first_use.opname == "STORE_GLOBAL"
 
 

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from typing import Any
-
-import torch
 
 from nbddp._compat.features import Feature
 from nbddp._compat.probes import uses_attributes
@@ -30,6 +29,8 @@ def definition(op: Any) -> tuple[Any, ...]:
 
 def define(namespace: str, name: str, schema: str, function: Any, tags: tuple[str, ...]) -> Any:
     """It takes the place of any earlier op of that name, as running the definition again would."""
+    import torch
+
     library: Any = torch.library
     return library.CustomOpDef(namespace, name, schema, function, [getattr(torch.Tag, tag) for tag in tags])
 
@@ -50,6 +51,11 @@ def registrations(op: Any) -> list[tuple[Any, ...]]:
     if op._backward_fn:
         found.append(("register_autograd", op._backward_fn, op._setup_context_fn))
     return found
+
+
+def defined() -> dict[str, Any]:
+    """By name, as "namespace::name"."""
+    return dict(getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {}))
 
 
 def home_of(op: Any) -> Any:

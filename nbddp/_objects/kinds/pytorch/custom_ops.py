@@ -19,7 +19,7 @@ class _Ops(Objects):
         function = op_definitions.home_of(obj)
         if is_importable(obj, function.__qualname__, function.__module__):
             return pkgutil.resolve_name, (f"{function.__module__}:{function.__qualname__}",)
-        return op_definitions.define, op_definitions.definition(obj), tuple(op_definitions.registrations(obj))
+        return op_definitions.define, op_definitions.definition(obj), op_definitions.registrations(obj)
 
     def set_state(self, obj: Any, state: Any) -> None:
         present = op_definitions.registrations(obj)
