@@ -12,7 +12,7 @@ from nbddp import _debug_log, _objects  # noqa: F401  # importing the first make
 from nbddp._errors import RankError
 
 if TYPE_CHECKING:
-    from nbddp._kernel.api import launch, per_rank
+    from nbddp._kernel.api import launch, map, per_rank
     from nbddp._objects.shared_data import share
     from nbddp._training.collectives.operations import first, gather, mean, sync
     from nbddp._training.collectives.saving import barrier, save
@@ -36,6 +36,7 @@ __all__ = [
     "launch",
     "local_rank",
     "log",
+    "map",
     "mean",
     "per_rank",
     "prepare",
@@ -48,7 +49,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_kernel.api": ("launch", "per_rank"),
+    "_kernel.api": ("launch", "map", "per_rank"),
     "_objects.shared_data": ("share",),
     "_training.collectives.operations": ("first", "gather", "mean", "sync"),
     "_training.collectives.saving": ("barrier", "save"),

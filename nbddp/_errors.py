@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 
 class NbddpError(RuntimeError):
@@ -13,13 +14,15 @@ class NbddpError(RuntimeError):
 
 
 class RankError(RuntimeError):
-    """What a failed `%%ddp` cell or `launch` raises.
+    """What a failed `%%ddp` cell, `launch` or `map` raises.
 
     `rank` is the rank of the root cause and `ranks` are all that failed alike. `type_name` names their exception
     (or a signal, `Deadlock` or `TimeoutError`), and `traceback` is the report as plain text.
     """
 
     __module__ = "nbddp"
+    #: After `map`: the results in order, with None for each call that did not finish.
+    results: list[Any] | None = None
 
     def __init__(
         self, message: str, ranks: Sequence[int] = (0,), type_name: str = "", traceback: str = "", shown: str = ""

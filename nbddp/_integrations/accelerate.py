@@ -35,6 +35,8 @@ _log = logging.getLogger(__name__)
 _PLUGIN_VARIABLES = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_MEGATRON_LM")
 #: The state that there is, if any, was made by an earlier cell.
 _inherited = False
+#: This rank is in a map: a world of one, on a node whose other GPUs are other ranks'.
+_in_map = False
 
 
 def _install() -> None:
@@ -62,7 +64,7 @@ def _change_world() -> None:
 
 def _own_memory(original: Any, max_memory: Any = None) -> Any:
     """`device_map="auto"` spreads a model over the GPUs that this lists. The others' are not this rank's to fill."""
-    if max_memory is None and os.environ["LOCAL_WORLD_SIZE"] != "1":
+    if max_memory is None and (_in_map or os.environ["LOCAL_WORLD_SIZE"] != "1"):
         max_memory = {cuda.own_index(): cuda.free_memory(), "cpu": free_memory()}
     return original(max_memory)
 
@@ -103,6 +105,33 @@ def state_set_aside() -> Iterator[None]:
         yield
     finally:
         cls._shared_state, _inherited = before
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """Its states remember the rank and the world that they were made in."""
+    global _in_map
+    before = _swap_states({})
+    _in_map = True
+    device = {"ACCELERATE_TORCH_DEVICE": str(_host.current.device)} if cuda.on_gpu() else {}
+    added = device.keys() - os.environ.keys()
+    os.environ.update(device)
+    try:
+        yield
+    finally:
+        _in_map = False
+        _swap_states(before)
+        for name in added:
+            os.environ.pop(name, None)
+
+
+def _swap_states(states: dict[Any, Any]) -> dict[Any, Any]:
+    """Returns those that there were. One that is not given starts empty."""
+    module, before = sys.modules.get("accelerate.state"), {}
+    if module and _STATE.holds:
+        for cls in (module.PartialState, module.AcceleratorState, module.GradientState):
+            before[cls], cls._shared_state = cls._shared_state, states.get(cls, module.SharedDict())
+    return before
 
 
 def _construct_state(original: Any, self: Any, cpu: bool = False, **kwargs: Any) -> None:
@@ -264,6 +293,7 @@ FRAMEWORK = Framework(
     importers=["accelerate"],
     install=_install,
     begin_cell=_begin_cell,
+    alone=_alone,
     start_script=_start_script,
     change_world=_change_world,
 )

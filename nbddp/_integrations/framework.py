@@ -5,6 +5,7 @@ Runs in every process that has torch. Every part of a `Framework` must work whet
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +42,8 @@ class Framework:
     install: Callable[[], None] = _nothing
     begin_cell: Callable[[], None] = _nothing
     end_cell: Callable[[], None] = _nothing
+    #: On a rank: around a map, whose calls must see a world of one, and must leave later cells the pool's.
+    alone: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     #: In an exported script: once it has its group, with the type of its device; and when it passes between the
     #: world of one of a plain cell and the world of all ranks.
     start_script: Callable[[str], None] = lambda device_type: None

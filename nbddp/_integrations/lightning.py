@@ -11,6 +11,7 @@ import functools
 import inspect
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -255,6 +256,21 @@ def _declare_fabric(library: str, package: str) -> dict[str, Handler]:
     }
 
 
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """`rank_zero_only` reads the rank once, and on any but 0 nothing is logged or saved."""
+
+    def follow_environment() -> None:
+        if module := sys.modules.get("lightning_utilities.core.rank_zero"):
+            module.rank_zero_only.rank = int(os.environ["RANK"])
+
+    follow_environment()
+    try:
+        yield
+    finally:
+        follow_environment()
+
+
 def _load() -> None:
     for module, feature in _ON_IMPORT:
         install_on_import(module, feature)
@@ -275,4 +291,5 @@ FRAMEWORK = Framework(
         RememberedDevice("_device", "lightning._DeviceDtypeModuleMixin", "lightning_fabric._DeviceDtypeModuleMixin"),
     ],
     load=_load,
+    alone=_alone,
 )

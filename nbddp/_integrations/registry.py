@@ -7,6 +7,9 @@ torchrun would be, and what an earlier cell made goes on working.
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 from nbddp._compat import patching
 from nbddp._integrations import accelerate, fastai, keras, lightning, prepared, spawning, torchmetrics, trainers
 from nbddp._integrations.fsdp import sharding
@@ -58,6 +61,14 @@ def end_cell() -> None:
         framework.end_cell()
     patching.restore_environment()
     prepared.tell_of_vacancies()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for framework in FRAMEWORKS:
+            stack.enter_context(framework.alone())
+        yield
 
 
 def start_script(device_type: str) -> None:

@@ -123,6 +123,10 @@ class Supervisor:
                     if isinstance(body, m.Release) and body.action == "interrupt":
                         rank.note_children()
                     rank.link.send(body, attached)
+            case m.Begin(late=True):
+                for rank in self._among(message.ranks):
+                    self._busy.add(rank.number)
+                    rank.begin(message.shown if rank.number in message.show else 0)
             case m.Begin():
                 self._cell, self._busy = message.cell, set(message.ranks) & set(self._ranks)
                 _log.debug("cell %d begins on ranks %s", self._cell, sorted(self._busy))
@@ -256,6 +260,11 @@ class Supervisor:
             elif isinstance(message, m.Fetched):
                 numbers = sorted({place.segment for place in message.places.values()})
                 self._segments.update(zip(numbers, files, strict=True))
+            elif isinstance(message, m.Returned):
+                self._segments.update(zip(message.segments, files, strict=True))
+                rank.catch_up()
+                self._has_output = True
+                self._send_statuses()  # what they have logged belongs to this call, and not to the next
             elif isinstance(message, m.Display | m.Ask | m.AtBreakpoint | m.Failed):
                 rank.catch_up()  # what it printed before must be shown before
                 self._send_output([rank], final=not isinstance(message, m.Display))
@@ -288,6 +297,7 @@ class Supervisor:
         if rank.connected or rank.code is None or self._ranks.get(rank.number) is not rank:
             return
         self._finish(rank)
+        self._send_statuses()
         self._flush()
         for pipe in rank.pipes.values():
             with contextlib.suppress(KeyError):
@@ -301,13 +311,17 @@ class Supervisor:
         if parts:
             self._kernel.send(m.Output(self._cell, parts))
 
+    def _send_statuses(self) -> None:
+        if self._statuses:
+            self._kernel.send(m.Statuses(self._statuses))
+            self._statuses, self._statuses_sent = [], time.monotonic()
+
     def _flush(self) -> None:
         self._has_output = False
         if self._kernel.backlog < 100:  # else the budget holds the output back, and bounds it
             self._send_output(self._among(sorted(self._busy)))
-        if self._statuses and (self._held or time.monotonic() - self._statuses_sent >= _STATUS_EVERY):
-            self._kernel.send(m.Statuses(self._statuses))
-            self._statuses, self._statuses_sent = [], time.monotonic()
+        if self._held or time.monotonic() - self._statuses_sent >= _STATUS_EVERY:
+            self._send_statuses()
         for body, numbers in self._held.items():
             self._kernel.send(m.FromRanks(numbers, body))
         self._held = {}

@@ -47,6 +47,13 @@ class Surroundings:
     def resize(self) -> None:
         self._own_streams.clear()
 
+    def seeds(self) -> Items:
+        """By stream, what stands for the notebook's seed. Only torch remembers one; the others' state serves."""
+        items = self._kept | setting_table.random_states()
+        if (torch_seed := _torch_seed()) is not None:
+            items[TORCH] = str(torch_seed).encode()
+        return {stream: stream.encode() + items.get(stream, items[FIRST_SEED]) for stream in STREAMS}
+
     def outgoing(
         self,
         ranks: Mapping[int, bool],

@@ -13,6 +13,8 @@ import msgspec
 
 #: A variable's name, or an object's number. Names that start with "@" are nbddp's own, not the notebook's.
 Key = int | str
+#: The names of a map's function, and of what a call of it has returned.
+FUNCTION, RESULT = "@fn", "@result"
 
 
 class Kind(enum.IntEnum):

@@ -42,6 +42,7 @@ from nbddp._rank.frontend.shell import plain
 from nbddp._rank.gpu.rescue import Rescue
 from nbddp._rank.heartbeat import Heartbeat
 from nbddp._rank.interrupts import Interrupts, involves
+from nbddp._rank.mapping.call_runner import CallRunner
 from nbddp._rank.steering import Steering
 from nbddp._rank.variable_sync import Variables, remember_source
 from nbddp._training import cell_boundary, global_rank
@@ -62,6 +63,7 @@ class CellRunner:
     interrupts: Interrupts
     steering: Steering
     debugger: Debugger
+    calls: CallRunner
 
     def __post_init__(self) -> None:
         self._process_state = RankProcessState(self.spec.rank)
@@ -189,7 +191,9 @@ class CellRunner:
             function, args, kwargs = namespace.get("@call")
             value = function(*args, **kwargs)
             return execute.run_coroutine(value) if inspect.iscoroutine(value) else value
-        if self._traceback:
+        if order.mode == "map":
+            self.calls.run(order, self._heartbeat, self._process_state.libraries, self.steering.until_cell_ends)
+        elif self._traceback:
             self.debugger.post_mortem(self._traceback)
         return None
 

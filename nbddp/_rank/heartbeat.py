@@ -5,9 +5,11 @@ It only looks: it never waits for the GPU, and makes no CUDA call while a graph 
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
 import time
+from collections.abc import Iterator
 
 from nbddp._compat import progress_bars
 from nbddp._compat.pytorch import cuda
@@ -46,6 +48,12 @@ class Heartbeat:
     def _send_tracked(self) -> None:
         if tracked := proxies.take(self._console.cell):
             self._console.send(tracked)
+
+    @contextlib.contextmanager
+    def last_metrics(self, wait: bool) -> Iterator[dict[str, list[float]]]:
+        """For the block to send. No status is sent meanwhile. Without `wait`, those on a broken GPU are left."""
+        with self._sending:
+            yield metrics.take(wait=True) if wait else {}
 
     def _run(self) -> None:
         while self._active.wait():

@@ -68,6 +68,10 @@ class Interrupts:
         if self._stopped == cell:  # the signal came before the cell had begun
             raise KeyboardInterrupt
 
+    def has_stopped(self, cell: int) -> bool:
+        """Whether the kernel has told this cell to raise, whatever its code has made of that."""
+        return self._stopped == cell
+
     def forbid(self) -> None:
         self._running = self._open = False
 

@@ -26,18 +26,18 @@ _log = logging.getLogger(__name__)
 
 class OnDemand:
     def __init__(self, console: Console, variables: Variables, interrupts: Interrupts) -> None:
-        self._console, self._variables, self._interrupts = console, variables, interrupts
+        self._console, self.variables, self._interrupts = console, variables, interrupts
         self.supplies: queue.SimpleQueue[tuple[m.Supply, list[File]]] = queue.SimpleQueue()
 
     def fetch(self, names: Sequence[str]) -> None:
-        wanted = [name for name in names if name not in PROVIDED and self._variables.is_untouched(name)]
+        wanted = [name for name in names if name not in PROVIDED and self.variables.is_untouched(name)]
         if not wanted or not self._console.connected or self._console.state not in ("running", "breakpoint"):
             return
         with self._interrupts.forbidden():
             self._console.send(m.Need(self._console.cell, wanted))
             supply, files = self.supplies.get()
             try:
-                self._variables.supply(supply.changes, files, wanted)
+                self.variables.supply(supply.changes, files, wanted)
             except PatchError:
                 _log.debug("variables that were asked for could not be rebuilt", exc_info=True)
 
@@ -47,7 +47,7 @@ class OnDemand:
         asks = caller.co_name in UNPICKLERS or not is_library_file(caller.co_filename)
         if asks and not name.startswith("__"):
             self.fetch([name])
-        variables = self._variables.namespace.variables
+        variables = self.variables.namespace.variables
         if name not in variables:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return variables[name]

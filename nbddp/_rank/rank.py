@@ -39,6 +39,7 @@ from nbddp._rank.frontend.console import Console
 from nbddp._rank.frontend.debugger import Debugger
 from nbddp._rank.gpu.rescue import Rescue
 from nbddp._rank.interrupts import Interrupts
+from nbddp._rank.mapping.call_runner import CallRunner
 from nbddp._rank.on_demand import OnDemand
 from nbddp._rank.steering import Steering
 from nbddp._rank.variable_sync import Variables
@@ -53,7 +54,7 @@ def load() -> Any:
     """What can be done once, before the fork. Returns the shell."""
     _host.current = Console(None)  # it says nothing: each rank tells of the features that were missed here
     for name in nbddp.__all__:
-        if name not in ("launch", "per_rank"):
+        if name not in ("launch", "map", "per_rank"):
             getattr(nbddp, name)
     wrappers.watch_ddp()
     c10d.EXCHANGES.install()
@@ -86,8 +87,9 @@ class Rank:
         ipython.user_ns["__getattr__"] = self._on_demand.main_getattr
         self._link = link = Link(channel, self._on_message)  # all that `_on_message` uses must exist by here
         console.connect(link.send)
+        calls = CallRunner(link, ipython, console, groups, interrupts, debugger, self._on_demand, self._orders)
         self._runner = CellRunner(
-            spec, link, ipython, console, variables, groups, rescue, interrupts, steering, debugger
+            spec, link, ipython, console, variables, groups, rescue, interrupts, steering, debugger, calls
         )
 
     def serve(self) -> None:

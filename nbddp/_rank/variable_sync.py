@@ -55,6 +55,12 @@ class Variables:
     def receive(self, data: bytes, files: Sequence[File], epoch: int) -> Patch:
         """Prepare a patch; the caller finishes it once it cannot be interrupted."""
         self._sources, self._epoch = {}, epoch
+        changes, reader = self.unpack(data, files)
+        patch = Patch(self.table, dict(changes.records), reader, needed=changes.needed)
+        patch.prepare()
+        return patch
+
+    def unpack(self, data: bytes, files: Sequence[File]) -> tuple[Changes, blobs.Reader]:
         changes = decode_changes(data) if data else Changes()
         for file, text in changes.sources.items():
             remember_source(file, text)
@@ -63,9 +69,7 @@ class Variables:
         import_submodules(changes.submodules)
         numbers = sorted({place.segment for place in changes.places.values()})
         reader = blobs.Reader(changes.inline, changes.places, dict(zip(numbers, files, strict=True)))
-        patch = Patch(self.table, dict(changes.records), reader, needed=changes.needed)
-        patch.prepare()
-        return patch
+        return changes, reader
 
     def finish(self, patch: Patch) -> None:
         self._epoch += 1

@@ -27,6 +27,11 @@ def gpu_seed(torch_seed: int, rank: int) -> int:
     return xxhash.xxh3_64_intdigest(f"{torch_seed} {rank}".encode()) >> 1
 
 
+def item_seed(seed: bytes, place: int) -> int:
+    """For one stream in one call of a map: 64 bits that depend on nothing else, and not on the rank."""
+    return xxhash.xxh3_64_intdigest(seed, place)
+
+
 class RankSeeds:
     """How one rank has been seeded. Wherever it takes `torch_seed`, that is `torch.initial_seed()`."""
 

@@ -24,6 +24,7 @@ from nbddp._usercode.tracking import LoadedModules, modified
 #: `_process_state` carries what matters of these.
 _OF_THE_PROCESS = re.compile(r"(sys|os|builtins|pdb|getpass|warnings|nbddp|IPython|torch\.backends)(\.|$)")
 _DEPENDS_ON_THE_PROCESS = re.compile(r"(?i)environ|getenv|getpid|gethostname|__file__|rank\(|world_size\(|cuda|argv")
+_DEPENDS_ON_THE_RANK = re.compile(r"environ\b.*(RANK|WORLD_SIZE)|getenv\b.*(RANK|WORLD_SIZE)|rank\(|world_size\(")
 
 
 class ModuleVariables:
@@ -133,8 +134,14 @@ def _data_in(module: types.ModuleType, per_process: Set[str], others: list[str])
                     yield f"{home}:{name}.{key}"
 
 
+def reads_its_rank(name: str) -> bool:
+    """Whether a loaded module keeps something that it worked out from its rank, or from the number of ranks."""
+    file = getattr(sys.modules[name], "__file__", None)
+    return bool(file and _set_by_each_process(str(file), modified(name), _DEPENDS_ON_THE_RANK))
+
+
 @functools.lru_cache(maxsize=1024)
-def _set_by_each_process(path: str, modified: int) -> frozenset[str]:
+def _set_by_each_process(path: str, modified: int, source: re.Pattern[str] = _DEPENDS_ON_THE_PROCESS) -> frozenset[str]:
     """Names such as `RANK = int(os.environ["RANK"])`, and what follows from them: each rank's import is right.
 
     `modified` is there so that the cache misses after an edit.
@@ -152,6 +159,7 @@ def _set_by_each_process(path: str, modified: int) -> frozenset[str]:
             words = [node.id for node in names if isinstance(node.ctx, ast.Load)]  # and not those in its strings
             words += (node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute))
             words += (f"{ast.unparse(node.func)}(" for node in ast.walk(statement) if isinstance(node, ast.Call))
-            if _DEPENDS_ON_THE_PROCESS.search(" ".join(words)) or any(node.id in found for node in names):
+            words += re.findall(r"\b[A-Z_]*(?:RANK|WORLD_SIZE)(?=')", ast.unparse(statement))
+            if source.search(" ".join(words)) or any(node.id in found for node in names):
                 found.update(node.id for node in names if isinstance(node.ctx, ast.Store))
     return frozenset(found)

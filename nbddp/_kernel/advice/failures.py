@@ -104,37 +104,42 @@ def _traceback(failure: m.Failure) -> list[str]:
     return [*lines, *_frames(failure.frames), f"{_RED}{failure.type_name}{_PLAIN}: {failure.text}".removesuffix(": ")]
 
 
-def _likeness(fault: m.Failure | m.Exited) -> object:
+def likeness(fault: m.Failure | m.Exited) -> object:
     """Equal for faults that are one fault on several ranks, whatever numbers their messages hold."""
     if isinstance(fault, m.Exited):
         return fault.code
     return fault.type_name, fault.frames[-1:], re.sub(r"\d+", "", fault.text)
 
 
-def _error(kind: str, ranks: Sequence[int], summary: str, body: Iterable[str]) -> RankError:
+def rank_error(kind: str, ranks: Sequence[int], summary: str, body: Iterable[str]) -> RankError:
     shown = "\n".join([f"{_RED}{'-' * 75}{_PLAIN}", *body])
     return RankError(summary, ranks, kind, _COLOUR.sub("", shown), shown)
+
+
+def describe(
+    fault: m.Failure | m.Exited, who: str, last_seen: Sequence[m.Frame], several: bool = False
+) -> tuple[str, str, list[str], str]:
+    """Its kind, a summary, the lines of its report, and what to do about it."""
+    if isinstance(fault, m.Exited):
+        kind = signal_name(-fault.code) if fault.code < 0 else "Exit"
+        summary = f"{who} {how_it_ended(fault)}".replace(" was ", " were " if several else " was ", 1)
+        stack = stack_in(fault.stack) or last_seen
+        body = [f"{_RED}{kind}{_PLAIN} on {who}", *_frames(stack), f"{_RED}{summary}{_PLAIN}."]
+        return kind, summary, body, known_errors.for_exit(fault)
+    kind, summary = fault.type_name, f"{fault.type_name} on {who}: {fault.text}"
+    body = [f"{_RED}{kind}{_PLAIN} on {who}".ljust(50) + " Traceback (most recent call last)", *_traceback(fault)]
+    return kind, summary, body, known_errors.for_error(fault.text, fault.hint)
 
 
 def of_failure(machine: Machine) -> RankError:
     faults = machine.faults or list(machine.victims.items())
     groups: dict[object, list[tuple[int, m.Failure | m.Exited]]] = {}
     for rank, fault in faults:
-        groups.setdefault(repr(_likeness(fault)), []).append((rank, fault))
+        groups.setdefault(repr(likeness(fault)), []).append((rank, fault))
     first, *others = (sorted(group, key=lambda item: item[0]) for group in groups.values())
     ranks, root = [rank for rank, _ in first], first[0][1]
-    who = name_ranks(ranks)
-    if isinstance(root, m.Exited):
-        kind = signal_name(-root.code) if root.code < 0 else "Exit"
-        summary = f"{who} {how_it_ended(root)}".replace(" was ", " were " if len(ranks) > 1 else " was ", 1)
-        last = machine.statuses.get(ranks[0])
-        stack = stack_in(root.stack) or (last.stack if last else [])
-        body = [f"{_RED}{kind}{_PLAIN} on {who}", *_frames(stack), f"{_RED}{summary}{_PLAIN}."]
-        remedy = known_errors.for_exit(root)
-    else:
-        kind, summary = root.type_name, f"{root.type_name} on {who}: {root.text}"
-        body = [f"{_RED}{kind}{_PLAIN} on {who}".ljust(50) + " Traceback (most recent call last)", *_traceback(root)]
-        remedy = known_errors.for_error(root.text, root.hint)
+    last = machine.statuses.get(ranks[0])
+    kind, summary, body, remedy = describe(root, name_ranks(ranks), last.stack if last else [], len(ranks) > 1)
     notes = [remedy] if remedy else []
     texts = {fault.text: rank for rank, fault in first[::-1] if isinstance(fault, m.Failure)}
     if len(texts) > 1 and not remedy and all(len(text) < 80 for text in texts):
@@ -147,7 +152,7 @@ def of_failure(machine: Machine) -> RankError:
         notes.append(f"Also, {name_ranks(rank for rank, _ in alike)} {what}")
     if victims := machine.victims.keys() - set(ranks):
         notes.append(f"As a result, {name_ranks(victims)} lost the connection.")
-    return _error(kind, ranks, summary, [*body, *([""] if notes else []), *notes, *_replaced(machine)])
+    return rank_error(kind, ranks, summary, [*body, *([""] if notes else []), *notes, *_replaced(machine)])
 
 
 def _replaced(machine: Machine) -> list[str]:
@@ -193,7 +198,7 @@ def of_deadlock(deadlock: Deadlock, machine: Machine, prepared_loop: bool) -> Ra
         body += ["", f"rank {rank} got there while handling this:", *_traceback(machine.handling[rank])]
         remedy = "That exception is the likely cause. Leave collectives out of `except` and `finally`."
     summary = f"Deadlock: {headline}; {name_ranks(blocked)} waited in {deadlock.waits[0][1].operation}"
-    return _error("Deadlock", blocked, summary, [*body, "", remedy, *_replaced(machine)])
+    return rank_error("Deadlock", blocked, summary, [*body, "", remedy, *_replaced(machine)])
 
 
 def of_mismatch(mismatch: Mismatch) -> RankError:
@@ -208,7 +213,7 @@ def of_mismatch(mismatch: Mismatch) -> RankError:
         "All that was computed from there on may be garbage. " + known_errors.SAME_COLLECTIVES,
         evidence.OWN_LOSS,
     ]
-    return _error("CollectiveMismatch", sorted(mismatch.calls), f"CollectiveMismatch: {headline}", body)
+    return rank_error("CollectiveMismatch", sorted(mismatch.calls), f"CollectiveMismatch: {headline}", body)
 
 
 def where_they_were(machine: Machine) -> list[str]:
@@ -231,7 +236,7 @@ def where_they_were(machine: Machine) -> list[str]:
 def of_timeout(machine: Machine, seconds: float) -> RankError:
     summary = f"the cell was stopped after {seconds:g} s, its timeout"
     ranks = sorted(machine.unwound | machine.gone) or list(machine.ranks)
-    return _error(
+    return rank_error(
         "TimeoutError", ranks, summary, [f"{_RED}TimeoutError{_PLAIN}: {summary}.", *where_they_were(machine)]
     )
 

@@ -116,15 +116,20 @@ class Pool(Roster, ForkServers):
         self.layout = layout
         if missing := set(self.ranks) - self.alive:
             self.preload()
-            self.alive |= missing
             self.first_exit = None
-            for node, ranks in self.by_node(missing).items():
-                node.link.send(m.Spawn([self._spec(rank, node, layout) for rank in ranks]))
+            self.spawn(missing)
             self._gather(m.Ready, missing, self.settings.start_timeout, "Starting the ranks")
         try:
             self.join(layout.size, patience)
         except Overdue as error:
             raise _NeverJoined(str(error)) from None
+
+    def spawn(self, ranks: Collection[int]) -> None:
+        """Each will say that it is `Ready`, and is in no group until then."""
+        assert self.layout is not None
+        self.alive.update(ranks)
+        for node, there in self.by_node(ranks).items():
+            node.link.send(m.Spawn([self._spec(rank, node, self.layout) for rank in there]))
 
     def _spec(self, rank: int, node: Node, layout: Layout) -> m.RankSpec:
         per_node, threads = len(layout.devices), 1

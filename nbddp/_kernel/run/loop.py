@@ -9,6 +9,7 @@ import logging
 import signal
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel.pool import nodes
@@ -27,6 +28,15 @@ _GIVE_UP_AFTER_KILL = 3
 #: The longest sleep: while the run is being ended, soon after a message, and while ranks only train. In the last case
 #: each needless waking takes a core from one of them.
 _WHILE_ENDING, _WHILE_BUSY, _WHILE_CALM = 0.02, 0.05, 0.25
+
+
+class Steward(Protocol):
+    """Has its own dealings with the ranks of a run, as a map does."""
+
+    def begin(self) -> None: ...
+
+    def take(self, event: nodes.Event) -> bool:
+        """Sees each event first, and returns whether the run is to be spared it."""
 
 
 class Loop:
@@ -51,15 +61,17 @@ class Loop:
         #: What the ranks offered for comparison, by key and rank.
         self.evidence: dict[str, dict[int, str]] = {}
 
-    def run(self, take_presses: Callable[[], int]) -> None:
+    def run(self, take_presses: Callable[[], int], steward: Steward | None) -> None:
         pool, machine = self._pool, self._machine
+        if steward:
+            steward.begin()
         now = stirred = time.monotonic()
         for rank in set(machine.ranks) - pool.alive:
             machine.hear(rank, m.Exited(rank, -signal.SIGKILL), now)
         while machine.pending:
             sleep = _WHILE_BUSY if now - stirred < 1 else _WHILE_CALM
             event = pool.nodes.next(_WHILE_ENDING if machine.reason else sleep)
-            if event:
+            if event and not (steward and steward.take(event)):
                 self._take(event, time.monotonic())
             now = time.monotonic()
             if event and not isinstance(event.message, m.Statuses):

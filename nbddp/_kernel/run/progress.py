@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -34,6 +35,19 @@ class Row:
 
 
 @dataclass
+class Items:
+    """Of a map. An item is known by its place among `values`."""
+
+    values: Sequence[object]
+    done: set[int] = field(default_factory=set)
+    failed: set[int] = field(default_factory=set)
+    #: By rank.
+    running: dict[int, int] = field(default_factory=dict)
+    #: What `nbddp.log` recorded, by name and by item.
+    curves: dict[str, dict[int, array[float]]] = field(default_factory=dict)
+
+
+@dataclass
 class Board:
     rows: dict[int, Row] = field(default_factory=dict)
     backend: str = ""
@@ -48,6 +62,7 @@ class Board:
     remark: str = ""
     #: A transfer under way: what is moving, the bytes done and the bytes in all.
     transfer: tuple[str, int, int] | None = None
+    items: Items | None = None
 
     def note_output(self, parts: Iterable[tuple[int, str, str]]) -> None:
         for rank, kind, text in parts:

@@ -22,7 +22,7 @@ from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel.lifecycle import Lifecycle
 from nbddp._kernel.run import events
 from nbddp._kernel.run.deadlocks import Mismatch, mismatch_in
-from nbddp._kernel.run.loop import Loop
+from nbddp._kernel.run.loop import Loop, Steward
 from nbddp._kernel.run.progress import Board, Row
 from nbddp._kernel.run.state_machine import Machine
 from nbddp._kernel.variables import Delivery, Inputs
@@ -101,18 +101,26 @@ class Run:
             self._end(abandon=True)
             raise
 
-    def drive(self, take_presses: Callable[[], int] = lambda: 0) -> None:
+    def drive(self, take_presses: Callable[[], int] = lambda: 0, steward: Steward | None = None) -> None:
         """Block until every rank has reported or is gone. `take_presses` counts new presses of a stop button."""
         assert self.state == "running"
         # The run does not keep the loop: a cycle would keep the cell's inputs in memory until the next collection.
         loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask, self._trackers)
         try:
-            loop.run(lambda: take_presses() + self._take_stops())
+            loop.run(lambda: take_presses() + self._take_stops(), steward)
             self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence
         except BaseException:
             self._end(abandon=True)
             raise
         self._end(abandon=False)
+
+    @property
+    def machine(self) -> Machine:
+        return self._machine
+
+    def start_again(self, rank: int) -> None:
+        """On a new process that has taken a rank's place. Only for a run that has no variables to send."""
+        self._send([Delivery([rank])], late=True)
 
     def stop(self) -> None:
         """As a press of the stop button: the first keeps the finished work, and a second ends the ranks at once."""
@@ -160,14 +168,14 @@ class Run:
     def _take_stops(self) -> int:
         return len([self._stops.get() for _ in range(self._stops.qsize())])
 
-    def _send(self, deliveries: list[Delivery]) -> None:
+    def _send(self, deliveries: list[Delivery], late: bool = False) -> None:
         plan, pool, inputs, cell = self.plan, self._pool, self.plan.inputs, self._machine.cell
-        local = {rank: pool.node_of(rank).local for rank in plan.ranks}
+        local = {rank: pool.node_of(rank).local for delivery in deliveries for rank in delivery.ranks}
         imports = inputs.names.imports | inputs.code.imports
         libraries = self._ranks.variables.libraries.items()
         ambient = self._ranks.surroundings.outgoing(local, pool.settings.env, plan.autoreload, imports, libraries)
-        for node, ranks in pool.by_node(plan.ranks).items():
-            node.link.send(m.Begin(cell, ranks, plan.shown, len(plan.shown)))
+        for node, ranks in pool.by_node(local).items():
+            node.link.send(m.Begin(cell, ranks, plan.shown, len(plan.shown), late))
         roots = sorted(inputs.roots | inputs.names.writes | set(plan.order.roots))
         if plan.discard:  # all that it may change must be reported, to be put back
             roots += sorted(inputs.code.reads | inputs.code.writes)

@@ -14,6 +14,7 @@ from nbddp._errors import NbddpError
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.variables import plain_code, rank_values
 from nbddp._kernel.variables.blob_store import Transfer
+from nbddp._kernel.variables.map_trip import MapTrip
 from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
 from nbddp._kernel.variables.plain_code import Reach
@@ -25,7 +26,7 @@ from nbddp._objects.table import PROVIDED, UNBOUND, Namespace
 from nbddp._protocol.records import ABSENT, Key, Kind, Trait
 from nbddp._rules.ledger import EVERY
 
-__all__ = ["Delivery", "Inputs", "Reach", "RoundTrip", "Transfer", "Variables"]
+__all__ = ["Delivery", "Inputs", "MapTrip", "Reach", "RoundTrip", "Transfer", "Variables"]
 _log = logging.getLogger(__name__)
 
 
@@ -68,6 +69,15 @@ class Variables:
 
     def round_trip(self, inputs: Inputs, ranks: list[int], frozen: Set[Key]) -> RoundTrip:
         return RoundTrip(self._side, self._outbound, self._quarantine, inputs, ranks, frozen)
+
+    def map_trip(self) -> MapTrip:
+        return MapTrip(self._side, self._outbound)
+
+    def pull_inputs(self, inputs: Inputs) -> bool:
+        """Fetch those that were left on the ranks. Returns whether there were any: then they must be found again."""
+        behind = inputs.scan.seen & self._side.behind
+        self._side.pull(behind)
+        return not behind <= self._side.behind
 
     def on_transfer(self, show: Callable[[Transfer | None], None]) -> None:
         self._side.store.progress = show

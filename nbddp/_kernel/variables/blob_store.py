@@ -70,7 +70,7 @@ class Store:
             self.holders.setdefault(digest, {})[rank] = key
         return list(unstored)
 
-    def _numbers(self) -> int:
+    def fresh_numbers(self) -> int:
         self._next += _NUMBERS_AT_ONCE
         return self._next
 
@@ -98,7 +98,7 @@ class Store:
             with self._moving("sending", sum(source.blob.size for source in rest)) as moved:
                 try:
                     with self._pool.nodes.button.armed():
-                        places, files = blobs.write_segments(rest, self._numbers(), progress=moved)
+                        places, files = blobs.write_segments(rest, self.fresh_numbers(), progress=moved)
                 except (OSError, MemoryError) as error:
                     raise NbddpError(f"The cell's data could not be copied for the ranks: {error}.") from None
             self._files.update(files)
@@ -154,7 +154,7 @@ class Store:
             return
         old = {digest: place for digest, place in self.places.items() if place.segment in chosen}
         try:
-            places, file = blobs.merge_segments(old, self._files, number := self._numbers())
+            places, file = blobs.merge_segments(old, self._files, number := self.fresh_numbers())
         except OSError:  # they are as safe where they are
             _log.debug("%d segments could not be merged", len(chosen), exc_info=True)
             return
@@ -212,7 +212,7 @@ class Store:
                 tried.add((digest, rank))
                 loads[rank] += size
                 if rank not in orders:
-                    orders[rank] = m.Fetch([], [], self._numbers(), on_disk)
+                    orders[rank] = m.Fetch([], [], self.fresh_numbers(), on_disk)
                 orders[rank].keys.append(self.holders[digest][rank])
                 orders[rank].digests.append(digest)
         return orders

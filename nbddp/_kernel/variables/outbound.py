@@ -164,11 +164,11 @@ class Outbound:
         for parcel in deliveries.parcels(self._ledger, roots, ranks, unbind, leave | refused.keys()):
             changes = Changes([*parcel.records.items(), *refused.items()], submodules=inputs.submodules)
             changes.released, changes.needed = parcel.outdated, sorted(inputs.needed)
-            found.append(self._pack(changes, parcel.ranks, parcel.records.keys()))
+            found.append(self.pack(changes, parcel.ranks, parcel.records.keys()))
         self._ledger.mark_stale(refused.keys(), ranks)
         return found
 
-    def _pack(self, changes: Changes, ranks: list[int], keys: Collection[Key]) -> Delivery:
+    def pack(self, changes: Changes, ranks: list[int], keys: Collection[Key]) -> Delivery:
         side, store = self._side, self._side.store
         if not (changes.records or changes.released or changes.submodules):
             return Delivery(ranks)

@@ -25,13 +25,18 @@ _SMALL = "font-size:11px;line-height:14px;opacity:.7"
 
 def chart(series: Mapping[str, Sequence[float]]) -> str:
     """Several labelled curves on shared axes."""
-    outlines = [Outline(values) for values in series.values()]
+    return outlines_chart({name: Outline(values) for name, values in series.items()}, range(len(series)))
+
+
+def outlines_chart(outlines: Mapping[str, Outline], pens: Sequence[int]) -> str:
+    """Each curve is drawn with its own of `pens`, so that it looks the same as others come and go."""
     legend = " ".join(
         '<span style="display:inline-block;margin-right:16px"><svg width="26" height="8" aria-hidden="true">'
-        f'<path d="M1 4H25" {_pen(index)}/></svg> {_caption(name, outline)}</span>'
-        for index, (name, outline) in enumerate(zip(series, outlines, strict=True))
+        f'<path d="M1 4H25" {_pen(pen)}/></svg> {_caption(name, outline)}</span>'
+        for pen, (name, outline) in zip(pens, outlines.items(), strict=True)
     )
-    return f'<div style="max-width:560px;margin:6px 0;font-size:12px"><div>{legend}</div>{_plot(outlines, 150)}</div>'
+    plot = _plot(list(outlines.values()), 150, pens=pens)
+    return f'<div style="max-width:560px;margin:6px 0;font-size:12px"><div>{legend}</div>{plot}</div>'
 
 
 def card(name: str, outline: Outline, steps: Sequence[float] = ()) -> str:
@@ -90,7 +95,7 @@ def _pen(index: int) -> str:
     )
 
 
-def _plot(outlines: Sequence[Outline], height: int, steps: Sequence[float] = ()) -> str:
+def _plot(outlines: Sequence[Outline], height: int, steps: Sequence[float] = (), pens: Sequence[int] = (0,)) -> str:
     longest = max((outline.length for outline in outlines), default=0)
     if not longest:
         return ""
@@ -104,7 +109,7 @@ def _plot(outlines: Sequence[Outline], height: int, steps: Sequence[float] = ())
         f'<path d="M0 0H{_X}M0 {_Y / 2}H{_X}M0 {_Y}H{_X}" stroke="currentColor" opacity=".16" '
         'vector-effect="non-scaling-stroke"/>'
     ]
-    for index, (outline, (middle, *values)) in enumerate(zip(outlines, curves, strict=True)):
+    for index, outline, (middle, *values) in zip(pens, outlines, curves, strict=True):
         low, mean, high = (_runs(along(middle), (1 - scale.position(part)) * _Y) for part in values)
         if low != high:
             band = "".join(f"M{' '.join(top + bottom[::-1])}Z" for top, bottom in zip(high, low, strict=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import re
 
-from nbddp._kernel.run.progress import Board, Row
+from nbddp._kernel.run.progress import Board, Items, Row
 
 #: Every state has a shape as well as a word and a colour.
 GLYPHS = {
@@ -82,4 +82,9 @@ def pool(board: Board) -> str:
     """Such as "16 ranks on 2 nodes · nccl"."""
     nodes = len({row.node for row in board.rows.values()})
     size = counted(len(board.rows), "rank") + (f" on {nodes} nodes" if nodes > 1 else "")
-    return " · ".join(filter(None, [size if board.rows else "", board.backend]))
+    return " · ".join(filter(None, [size if board.rows else "", _done(board.items) if board.items else board.backend]))
+
+
+def _done(items: Items) -> str:
+    failed = f", {len(items.failed):,} failed" if items.failed else ""
+    return f"{len(items.done):,} of {counted(len(items.values), 'item')} done{failed}"

@@ -52,6 +52,8 @@ class Begin(Message):
     show: list[int]
     #: How many ranks of the whole pool share the budget for output.
     shown: int
+    #: These ranks join a cell that is running already.
+    late: bool = False
 
 
 class ToRanks(Message):

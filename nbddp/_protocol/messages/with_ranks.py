@@ -31,7 +31,7 @@ class Run(Message):
     """Take these changes and run a cell. Exactly one `Report` answers it, unless the rank dies."""
 
     cell: int
-    mode: Literal["cell", "call", "debug"]
+    mode: Literal["cell", "call", "debug", "map"]
     source: str = ""
     file: str = ""
     changes: bytes = b""
@@ -52,6 +52,8 @@ class Run(Message):
     under: list[str] = []
     #: The rank whose values come back.
     lead: int = 0
+    #: For a map: that of each rank's group of one.
+    backend: str = ""
 
 
 class Forget(Message):

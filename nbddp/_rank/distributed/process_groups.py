@@ -12,7 +12,7 @@ import logging
 import os
 import pickle
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import psutil
@@ -48,6 +48,8 @@ class Groups:
         self._former: dict[str, Any] = {}
         self._reported: list[m.Group] = []
         self.broken = False
+        #: Its group is one of its own, whose subgroups and collectives are nothing to the kernel.
+        self._is_apart = False
         self._silence = contextlib.ExitStack()
         #: The groups' counts when the cell began, and its NCCL calls if they were aborted.
         self._counts_before: dict[str, int] = {}
@@ -69,7 +71,22 @@ class Groups:
         )
         return port
 
-    def join(self, order: m.Join, table: Table) -> None:
+    @property
+    def _rank(self) -> int:
+        return 0 if self._world_size == 1 else self._spec.rank
+
+    @contextlib.contextmanager
+    def alone(self, backend: str) -> Iterator[None]:
+        """Leave the pool's group for a group of one, until the next `join` brings back subgroups and wrappers."""
+        self._is_apart = True
+        try:
+            self._init(m.Join(self._spec.address, self.listen(), backend, 1))
+            yield
+        finally:
+            self._world_size = self._spec.world_size
+            self.export()
+
+    def _init(self, order: m.Join) -> None:
         if self._backend:
             self.abort()
             if dist.is_initialized():
@@ -84,9 +101,13 @@ class Groups:
             dist.Backend.register_backend(order.backend, *pickle.loads(order.plugin))
         self.store = store = TCPStore(order.address, order.port, None, False, FOREVER, wait_for_workers=False)
         options = cuda.group_options(order.backend)
-        _init(order.backend, store=store, rank=self._spec.rank, world_size=order.world_size, timeout=FOREVER, **options)
+        _init(order.backend, store=store, rank=self._rank, world_size=order.world_size, timeout=FOREVER, **options)
         self._test()
         self._silence.close()
+
+    def join(self, order: m.Join, table: Table) -> None:
+        self._is_apart = False
+        self._init(order)
         _replay(order.groups, self._spec.rank)
         self._reported = self._subgroups()
         if order.world_size == self._spec.world_size:
@@ -115,10 +136,10 @@ class Groups:
         spec, alone = self._spec, self._world_size == 1
         local_size = 1 if alone else spec.local_world_size
         os.environ.update(
-            RANK=str(spec.rank),
-            ROLE_RANK=str(spec.rank),
-            LOCAL_RANK=str(spec.local_rank),
-            GROUP_RANK=str(spec.node),
+            RANK=str(self._rank),
+            ROLE_RANK=str(self._rank),
+            LOCAL_RANK=str(0 if alone else spec.local_rank),
+            GROUP_RANK=str(0 if alone else spec.node),
             ROLE_NAME="default",
             WORLD_SIZE=str(self._world_size),
             ROLE_WORLD_SIZE=str(self._world_size),
@@ -158,7 +179,7 @@ class Groups:
 
     def calls(self) -> dict[str, m.Calls]:
         """What this cell has asked of each NCCL group, as far back as the record goes."""
-        if self.broken or not cuda.on_gpu():
+        if self.broken or self._is_apart or not cuda.on_gpu():
             return self._aborted_calls
         counts = self.counts()
         found: dict[str, m.Calls] = {
@@ -194,14 +215,14 @@ class Groups:
         )
 
     def changed_subgroups(self) -> list[m.Group] | None:
-        groups = self._subgroups() if dist.is_initialized() else self._reported
+        groups = self._subgroups() if dist.is_initialized() and not self._is_apart else self._reported
         if groups == self._reported:
             return None
         self._reported = groups
         return groups
 
     def _init_again(self, given: Mapping[str, Any]) -> None:
-        for name, actual in (("world_size", self._world_size), ("rank", self._spec.rank)):
+        for name, actual in (("world_size", self._world_size), ("rank", self._rank)):
             if given.get(name) not in (None, -1, actual):
                 raise NbddpError(
                     f"init_process_group was given {name}={given[name]}, but here it is {actual}. The pool's group is "

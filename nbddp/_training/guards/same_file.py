@@ -94,6 +94,25 @@ def end_cell() -> None:
 
 def notice(evidence: Mapping[str, Mapping[int, str]]) -> str:
     """In the kernel, from what the ranks offered for comparison. Empty if all is well."""
+    ranks, files = _clashes(evidence)
+    return files and (
+        f"ranks {', '.join(map(str, ranks))} each wrote {files}, so the file has one rank's data at most, and may be "
+        "torn. Combine the ranks' parts with nbddp.gather and write under `if rank == 0:`, use nbddp.save, or put "
+        "`rank` in the name."
+    )
+
+
+def notice_of_calls(evidence: Mapping[str, Mapping[int, str]]) -> str:
+    """The same for a map, with items in place of ranks."""
+    items, files = _clashes(evidence)
+    return files and (
+        f"{len(items)} calls of the map each wrote {files}, so the file has one call's data at most, and a call that "
+        "read it back may have got another's. Put the item in the file's name."
+    )
+
+
+def _clashes(evidence: Mapping[str, Mapping[int, str]]) -> tuple[list[int], str]:
+    """Who wrote a file that another wrote too, and the names of those files."""
     writers: dict[str, list[int]] = defaultdict(list)
     names: dict[str, str] = {}
     for rank, files in sorted(evidence.get(_EVIDENCE, {}).items()):
@@ -101,15 +120,9 @@ def notice(evidence: Mapping[str, Mapping[int, str]]) -> str:
             writers[file].append(rank)
             names.setdefault(file, name)
     shared = [file for file, ranks in writers.items() if len(ranks) > 1]
-    if not shared:
-        return ""
-    ranks = ", ".join(map(str, sorted({rank for file in shared for rank in writers[file]})))
     listed = ", ".join(repr(names[file]) for file in shared[:_MOST_NAMED])
     more = f" and {len(shared) - _MOST_NAMED} more" if len(shared) > _MOST_NAMED else ""
-    return (
-        f"ranks {ranks} each wrote {listed}{more}, so the file has one rank's data at most, and may be torn. Combine "
-        "the ranks' parts with nbddp.gather and write under `if rank == 0:`, use nbddp.save, or put `rank` in the name."
-    )
+    return sorted({rank for file in shared for rank in writers[file]}), listed + more
 
 
 def _watch(target: str, place: int, keyword: str, module: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from nbddp._kernel.run.progress import Board
 from nbddp._kernel.views.chart import card, sparkline
+from nbddp._kernel.views.dashboard.map_items import ItemCurves
 from nbddp._kernel.views.downsampling import Outline
 from nbddp._kernel.views.formatting import counted, escaped, number, plain
 from nbddp._training.metrics import STEP
@@ -19,8 +20,11 @@ class Metrics:
         self._board = board
         self._outlines: dict[str, Outline] = {}
         self._cards: dict[str, tuple[int, str]] = {}
+        self._of_items = ItemCurves()
 
     def html(self) -> str:
+        if self._board.items:
+            return self._of_items.html(self._board.items)
         cards = []
         for name, outline in self._drawn():
             if name not in self._cards or self._cards[name][0] != outline.length:
@@ -34,6 +38,8 @@ class Metrics:
         return f"{drawn}<div>{others}</div>" if others else drawn
 
     def lines(self) -> list[str]:
+        if self._board.items:
+            return self._of_items.lines(self._board.items)
         lines = []
         for name, outline in self._drawn():
             course = number(outline.last)

@@ -12,6 +12,7 @@ from collections import Counter
 
 from nbddp._kernel.run.progress import Board, Row
 from nbddp._kernel.views import formatting
+from nbddp._kernel.views.dashboard import map_items
 from nbddp._kernel.views.dashboard.stragglers import Verdict
 from nbddp._kernel.views.formatting import GLYPHS, escaped
 from nbddp._resources import in_words
@@ -34,6 +35,8 @@ def frame(board: Board, slow: Verdict, curves: str) -> str:
         states: Counter[str] = Counter(row.state for row in board.rows.values())
         facts += " · " + ", ".join(f"{states[state]} {state}" for state in GLYPHS if state in states)
     parts = [f"<div>{title(board, facts)}</div>"]
+    if items := board.items:
+        parts[0] = f"<div>{title(board, facts)} {_meter(len(items.done | items.failed) / len(items.values))}</div>"
     if board.transfer:
         what, done, total = board.transfer
         parts.append(f"<div>{escaped(what)} {_meter(done / max(total, 1))} {in_words(done)} of {in_words(total)}</div>")
@@ -90,6 +93,10 @@ def rows(board: Board, slow: Verdict) -> str:
         del columns["GPU"], columns["GPU memory"]
     columns["Node"] = f"max(3em,{columns['Node']})"
     drawn = {row.rank: _cells(row, row.rank in slow.ranks)[: len(columns)] for row in every}
+    if items := board.items:
+        for rank, item in items.running.items():
+            now = board.rows[rank].state
+            drawn[rank][3] = f'<span class="is-{now}">{GLYPHS[now]}</span> {escaped(map_items.label(items, item))}'
 
     def line(rank: int) -> str:
         marks = " is-marked" if rank in slow.ranks else ""

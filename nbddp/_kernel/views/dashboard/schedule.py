@@ -58,7 +58,8 @@ class Dashboard:
         if force or now >= self._due:
             self._begun = True
             self._due = now + _SHORTEST_GAP
-            self._pace.observe(self._board.rows.values(), now)
+            if not self._board.items:  # in a map, no rank holds another up
+                self._pace.observe(self._board.rows.values(), now)
             if self._rich:
                 self._draw(now, force)
             elif now >= self._plain_due and not force:
@@ -78,7 +79,7 @@ class Dashboard:
             return
         self._closed = True
         try:
-            if self._begun or self._board.curves:
+            if self._begun or self._board.curves or (self._board.items and self._board.items.curves):
                 parts = self._board, self._pace.overall(), self._metrics
                 if self._rich:
                     self._show({"text/html": summary.html(*parts), "text/plain": summary.text(*parts)})

@@ -16,6 +16,7 @@ from nbddp._kernel.pool.wording import name_ranks
 from nbddp._kernel.run.progress import Board, Row
 from nbddp._kernel.views import formatting
 from nbddp._kernel.views.dashboard import rank_table
+from nbddp._kernel.views.dashboard.map_items import label
 from nbddp._kernel.views.dashboard.metric_cards import Metrics
 from nbddp._kernel.views.dashboard.stragglers import Verdict
 from nbddp._kernel.views.formatting import escaped, plain
@@ -51,6 +52,8 @@ def text(board: Board, slow: Verdict, metrics: Metrics) -> str:
         ranks_by_state[formatting.state(row)].append(row.rank)
     if set(ranks_by_state) - {board.outcome}:
         lines.append("; ".join(f"{name_ranks(ranks)} {plain(state)}" for state, ranks in ranks_by_state.items()))
+    if board.items and running:
+        lines.append("; ".join(f"rank {r}: {label(board.items, place)}" for r, place in board.items.running.items()))
     lines += [plain(board.remark, 400) if running else "", slow.sentence(past=not running), *metrics.lines()]
     return "\n  ".join(filter(None, lines))
 
