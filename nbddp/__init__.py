@@ -12,8 +12,9 @@ from nbddp import _debug_log, _objects  # noqa: F401  # importing the first make
 from nbddp._errors import RankError
 
 if TYPE_CHECKING:
-    from nbddp._kernel.api import launch, map, per_rank
+    from nbddp._kernel.api import launch, map, peek, per_rank
     from nbddp._objects.shared_data import share
+    from nbddp._training.checkpoints.resumable import checkpoint
     from nbddp._training.collectives.operations import first, gather, mean, sync
     from nbddp._training.collectives.saving import barrier, save
     from nbddp._training.data.shards import shard
@@ -29,6 +30,7 @@ _objects.extensions.append("nbddp._integrations.registry")
 __all__ = [
     "RankError",
     "barrier",
+    "checkpoint",
     "device",
     "first",
     "gather",
@@ -38,6 +40,7 @@ __all__ = [
     "log",
     "map",
     "mean",
+    "peek",
     "per_rank",
     "prepare",
     "rank",
@@ -49,8 +52,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_kernel.api": ("launch", "map", "per_rank"),
+    "_kernel.api": ("launch", "map", "peek", "per_rank"),
     "_objects.shared_data": ("share",),
+    "_training.checkpoints.resumable": ("checkpoint",),
     "_training.collectives.operations": ("first", "gather", "mean", "sync"),
     "_training.collectives.saving": ("barrier", "save"),
     "_training.metrics": ("history", "log"),

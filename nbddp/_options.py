@@ -35,6 +35,7 @@ class CellOptions(PoolOptions):
     no_return: bool = False
     compare: bool = False
     quiet: bool = False
+    background: bool = False
 
 
 def checked_nprocs(value: object) -> int:
@@ -107,6 +108,7 @@ def cell_parser() -> Parser:
     parser.add_argument("--on", type=parse_ranks, metavar="RANKS", help="run on these ranks only")
     parser.add_argument("--timeout", type=checked_timeout, metavar="SECONDS", help="stop the cell after this long")
     for flag, meaning in {
+        "--background": "leave the notebook free; see %%ddp wait, %%ddp cancel and nbddp.peek",
         "--pdb": "open the post-mortem debugger on failure",
         "--strict": "check every collective's kind and shapes across ranks (slower)",
         "--no-return": "leave the results on the ranks until something asks for them",
@@ -135,6 +137,8 @@ def parse_cell_line(line: str) -> CellOptions:
     options.show_given = "--show" in line
     if options.compare and (options.on is not None or options.no_return):
         raise NbddpError("--compare runs on all ranks and keeps nothing, so it takes neither --on nor --no-return.")
+    if options.background and (options.compare or options.pdb):
+        raise NbddpError("--background takes neither --compare nor --pdb. After a failure, use `%ddp debug`.")
     return options
 
 

@@ -47,6 +47,12 @@ def can_ask(shell: Any) -> bool:
     return not INPUT.holds or bool(getattr(shell.kernel, "_allow_stdin", True))  # a kernel need not be ipykernel's
 
 
+def sender_to_this_cell(shell: Any) -> Callable[[str, dict[str, Any]], None]:
+    """For any thread, at any later time: sends a message of some type as output of the cell that is running now."""
+    kernel, parent = shell.kernel, shell.get_parent()
+    return lambda kind, content: kernel.session.send(kernel.iopub_socket, kind, content, parent=parent)
+
+
 def autoreloads(shell: Any) -> bool:
     magics = shell.magics_manager.registry.get("AutoreloadMagics") if shell else None
     return bool(magics and AUTORELOAD.holds and magics._reloader.enabled)

@@ -1,4 +1,4 @@
-"""`launch`, `map` and `per_rank`, and the one session that they share with the magics. It is made at first use."""
+"""`launch`, `map`, `peek` and `per_rank`, and the one session that they share with the magics. It is made at first use."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from nbddp import _host
 from nbddp._errors import NbddpError
-from nbddp._kernel import mapping
+from nbddp._kernel import background, mapping
 from nbddp._kernel.session import Session
 from nbddp._kernel.settings import Settings
 from nbddp._objects.table import Namespace
@@ -77,6 +77,13 @@ def map(
             vars(error)["results"] = vars(map)["results"] = results
         raise
     return results
+
+
+def peek(name: str, rank: int = 0) -> Any:
+    """A copy, on the CPU, of one rank's variable as it is now. During a background run, it is taken between steps."""
+    if not isinstance(name, str):
+        raise NbddpError('peek() takes a variable\'s name, in quotes, as in peek("model").')
+    return background.peek(session(), name, rank)
 
 
 def _options(nprocs: int | None, devices: str | Sequence[int] | None, backend: str | None) -> CellOptions:

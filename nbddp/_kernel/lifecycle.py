@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from collections.abc import Callable
 
 from nbddp._kernel.pool import layout as layouts
 from nbddp._kernel.pool.launchers import Launcher, LocalLauncher
@@ -24,6 +25,16 @@ class Lifecycle:
     def __init__(self, pool: Pool, variables: Variables, surroundings: Surroundings) -> None:
         self.pool, self.variables, self.surroundings = pool, variables, surroundings
         pool.on_rank_lost.append(surroundings.lose)
+        #: Takes back what the last cell did to the settings and the random streams.
+        self.undo_settings: Callable[[], None] = lambda: None
+
+    def undo(self) -> list[str]:
+        """Returns the variables that stay as plain cells have left them."""
+        kept, resharded = self.variables.undo.carry_out()
+        self.undo_settings()
+        if resharded:  # only new ranks can undo `fully_shard`
+            self.retire()
+        return kept
 
     def layout_for(self, wanted: PoolOptions) -> Layout:
         """What is not asked for is as in the running pool, or else as in the settings."""

@@ -12,7 +12,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator, Set
-from typing import Any
+from typing import Any, Protocol
 
 import nbddp
 from nbddp import _host
@@ -29,7 +29,9 @@ from nbddp._kernel.pool.wording import spans
 from nbddp._kernel.run.progress import Row
 from nbddp._kernel.run.run import Plan, Result, Run
 from nbddp._kernel.settings import Settings
+from nbddp._kernel.turns import Turn
 from nbddp._kernel.variables import Inputs, Variables
+from nbddp._kernel.views.outlet import Outlet
 from nbddp._kernel.views.screen import Screen
 from nbddp._objects.names import Names
 from nbddp._objects.table import UNBOUND, Namespace
@@ -43,6 +45,13 @@ from nbddp._rules import provided
 _log = logging.getLogger(__name__)
 
 
+class Ongoing(Protocol):
+    run: Run
+
+    def make_way(self) -> None:
+        """Wait for it to end, and take its results."""
+
+
 class Session:
     def __init__(self, namespace: Namespace, settings: Settings, shell: Any = None) -> None:
         self.namespace, self.settings, self.shell = namespace, settings, shell
@@ -52,7 +61,13 @@ class Session:
         self.surroundings = Surroundings()
         self._ranks = Lifecycle(self.pool, self.variables, self.surroundings)
         #: Another thread's `launch` waits its turn.
-        self.turn = threading.RLock()
+        self.turn = Turn(self.nodes.wake)
+        #: The run that goes on beside the notebook, until its results are in; and then what it would have raised.
+        self.background: Ongoing | None = None
+        self.unraised: BaseException | None = None
+        #: What has shown the latest run.
+        self.last_screen: Screen | None = None
+        self._thread = threading.local()
         #: The latest failure, the ranks that still hold its frames, and what its cell reached.
         self.last_error: RankError | None = None
         self.post_mortems: set[int] = set()
@@ -65,17 +80,37 @@ class Session:
 
     def say(self, text: str) -> None:
         """Give a notice, once in a cell."""
-        if text not in self._said:
-            self._said.add(text)
-            print("nbddp: " + " ".join(text.split("\n")), file=sys.stderr, flush=True)
+        said, outlet = getattr(self._thread, "voice", None) or (self._said, Outlet(None))
+        if text not in said:
+            said.add(text)
+            outlet.write("stderr", "nbddp: " + " ".join(text.split("\n")) + "\n")
+            outlet.flush("stderr")
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        """Around everything that touches the pool or the shared variables. The stop button raises only where safe."""
+    def speaking_through(self, outlet: Outlet, said: set[str] | None = None) -> Iterator[None]:
+        """For this thread's notices."""
+        before, self._thread.voice = getattr(self._thread, "voice", None), (set() if said is None else said, outlet)
+        try:
+            yield
+        finally:
+            self._thread.voice = before
+
+    def can_ask(self) -> bool:
+        return kernel_shell.can_ask(self.shell)
+
+    @contextlib.contextmanager
+    def working(self, beside: bool = False) -> Iterator[None]:
+        """Around everything that touches the pool or the shared variables. The stop button raises only where safe.
+
+        It waits for a background run to end, unless the work can be done `beside` one.
+        """
         if sys.platform == "win32":
             raise NbddpError("nbddp does not run on Windows, which has neither fork nor NCCL. Use Jupyter in WSL2.")
         if _host.current.device is not None:
             raise NbddpError("This code is on a rank already. Call it from a plain cell.")
+        if self.background and not beside and not self.turn.is_mine:
+            self._said.clear()
+            self.background.make_way()
         self.turn.acquire()
         outermost, self._working = not self._working, True
         try:
@@ -84,7 +119,8 @@ class Session:
                     self._said.clear()
                     self._torch_import.finish(self.nodes.button)
                     stack.enter_context(self.variables.plain_watch.paused())
-                    self.variables.notice_rebinding()
+                    if not self.background:
+                        self.variables.notice_rebinding()
                 yield
         except KeyboardInterrupt as error:
             if hasattr(error, "_render_traceback_"):
@@ -95,13 +131,18 @@ class Session:
             self.turn.release()
 
     @contextlib.contextmanager
-    def showing(self, quiet: bool = False) -> Iterator[Screen]:
+    def showing(self, quiet: bool = False, beside: bool = False) -> Iterator[Screen]:
         """`working`, with start-up and transfers on a dashboard."""
-        with self.working(), Screen(self.shell, quiet or self.settings.quiet) as screen:
+        with self.working(beside), Screen(self.shell, quiet or self.settings.quiet) as screen, self.shown_on(screen):
+            yield screen
+
+    @contextlib.contextmanager
+    def shown_on(self, screen: Screen) -> Iterator[None]:
+        with self.speaking_through(screen.outlet, self._said):
             self.nodes.while_waiting = screen.redraw
             self.variables.on_transfer(screen.show_transfer)
             try:
-                yield screen
+                yield
             finally:
                 self.nodes.while_waiting = lambda: None
                 self.variables.on_transfer(lambda transfer: None)
@@ -120,15 +161,20 @@ class Session:
         with self.showing():
             self._ranks.stop()
 
+    def undo(self) -> list[str]:
+        """Returns the variables that stay as plain cells have left them."""
+        with self.showing():
+            return self._ranks.undo()
+
     def read_log(self, rank: int) -> m.LogText:
-        with self.working():
+        with self.working(beside=True):
             running = self.nodes.healthy and self.pool.layout
             if not running or rank not in self.pool.ranks:
                 have = f"the pool has ranks {spans(self.pool.ranks)}" if running else "no pool is running"
                 raise NbddpError(f"There is no log for rank {rank}: {have}.")
             node = self.pool.node_of(rank)
             node.link.send(m.ReadLog(rank))
-            for event in self.nodes.until(lambda: not node.alive, 30, "Reading the log"):
+            for event in self.nodes.aside(lambda: not node.alive):
                 if isinstance(event.message, m.LogText):
                     return event.message
             raise NbddpError(f"The supervisor on {node.name} was lost, and its logs with it.")
@@ -192,7 +238,7 @@ class Session:
             timeout=options.timeout or settings.timeout,
             no_return=options.no_return,
             frozen=self._at_failure if order.mode == "debug" else frozenset(),
-            can_ask=kernel_shell.can_ask(self.shell),
+            can_ask=self.can_ask(),
             autoreload=kernel_shell.autoreloads(self.shell),
         )
 
@@ -200,6 +246,8 @@ class Session:
         """The ranks are running when this returns. Somebody must `drive` the run, and then `finish` it."""
         run = Run(next(self._run_numbers), plan, self._ranks, screen.board)
         screen.follow(run, self.say)
+        if plan.order.mode != "debug":
+            self.last_screen, self.unraised = screen, None
         run.start()
         return run
 
@@ -250,7 +298,7 @@ class Session:
                 if self.post_mortems:
                     why = f"only {spans(self.post_mortems)} can be debugged"
                 raise NbddpError(f"There is no failure to debug{where}: {why}.")
-            if kernel_shell.can_ask(self.shell):
+            if self.can_ask():
                 self.run(m.Run(0, "debug"), Names(), CellOptions(on=[rank], quiet=True))
             else:
                 self.say("the debugger was not opened, because this front end cannot take input.")

@@ -23,6 +23,7 @@ class Settings(Configurable):
     strict = Bool(False, help="Check every collective across ranks.").tag(config=True)
     quiet = Bool(False, help="Show no widget.").tag(config=True)
     max_return_bytes = Int(2 << 30, min=0, help="Larger results stay on the ranks until needed.").tag(config=True)
+    max_undo_bytes = Int(2 << 30, min=0, help="The most that %ddp undo keeps of a cell's old values.").tag(config=True)
     guards = Bool(True, help="Give notices about common mistakes in DDP code.").tag(config=True)
     disabled_guards = List(Enum(GUARDS), help="Guards to switch off, by name.").tag(config=True)
     diagnose = Bool(True, help="End a cell in which no rank can ever proceed.").tag(config=True)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 #: Presses within this many seconds of one that counted are part of it, as the second half of a double-click is.
-_ONE_PRESS = 1.5
+ONE_PRESS = 1.5
 
 
 class StopButton:
@@ -62,7 +62,7 @@ class StopButton:
             raise KeyboardInterrupt
 
     def _press(self, signum: int, frame: Any) -> None:
-        if self._counted is not None and time.monotonic() - self._counted < _ONE_PRESS:
+        if self._counted is not None and time.monotonic() - self._counted < ONE_PRESS:
             return
         self._counted = time.monotonic()
         if self._armed:

@@ -6,11 +6,12 @@ apart. Any other setting that a rank chose for itself stays until the notebook c
 
 from __future__ import annotations
 
+import copy
 import importlib
 import logging
 import random
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from nbddp._compat.seed_hooks import SeedWatch
 from nbddp._process_state import environment, setting_table
@@ -32,6 +33,8 @@ class Surroundings:
         #: What stands in for the settings of libraries that the kernel has not imported: the lead's, as it left them.
         self._kept: Items = {FIRST_SEED: str(random.SystemRandom().getrandbits(32)).encode()}
         self._own_streams, self._watch = OwnStreams(), SeedWatch()
+        #: The notebook's items as the last run began.
+        self._sent: Items = {}
         self._torch_seed: int | None = None
         self._modules, self._shipper = LoadedModules(), shipping_out.Shipper()
         #: The environment variables that the user has named: in the settings, or by setting them in a cell.
@@ -69,6 +72,7 @@ class Surroundings:
         self._modules.refresh()
         environment.load_frameworks()
         here = self._kept | setting_table.snapshot() | reloading.items(self._modules.reloads, autoreload) | more
+        self._sent = here
         elsewhere: Items = {}
         if not all(ranks.values()):
             elsewhere = {item: value for item, value in here.items() if self._crosses(item)}
@@ -88,9 +92,36 @@ class Surroundings:
         self._known.update(now)
         return lacking
 
-    def incoming(self, reports: Mapping[int, Mapping[str, bytes]], lead: int, local: bool, keep: bool = True) -> None:
+    def undoer(self, of_lead: Mapping[str, bytes]) -> Callable[[], None]:
+        """Before `incoming`: what takes it back, apart from the settings that the notebook has changed since."""
+        sent, streams = self._sent, copy.deepcopy(self._own_streams)
+
+        def undo() -> None:
+            now = self._kept | setting_table.snapshot(preferences=False)
+            unchanged = {item for item, value in of_lead.items() if now.get(item, environment.REMOVED) == value}
+            before = {item: sent[item] for item in unchanged & sent.keys()}
+            self._take(
+                before | dict.fromkeys(filter(environment.variable_of, unchanged - sent.keys()), environment.REMOVED)
+            )
+            self._own_streams.go_back_to(streams)
+            self._torch_seed = _torch_seed()
+
+        return undo
+
+    def changed_since_sent(self) -> set[str]:
+        now = setting_table.snapshot(preferences=False)
+        return {item for item, value in now.items() if self._sent.get(item, value) != value}
+
+    def incoming(
+        self,
+        reports: Mapping[int, Mapping[str, bytes]],
+        lead: int,
+        local: bool,
+        keep: bool = True,
+        but: Collection[str] = (),
+    ) -> None:
         """The notebook takes the lead's changes. Without `keep`, the next cell undoes them on the ranks instead."""
-        of_lead = reports.get(lead, {}) if keep else {}
+        of_lead = {item: value for item, value in reports.get(lead, {}).items() if keep and item not in but}
         taken = {item: value for item, value in of_lead.items() if self._comes_back(item, value, local)}
         self._note_what_ranks_have(reports, taken, local, keep)
         if not keep:

@@ -102,6 +102,20 @@ class Interrupts:
             self._taken_over = True
             self._abandon(sys._current_frames()[threading.main_thread().ident or 0])
 
+    def on_main_thread(self, handler: Callable[[Any], None]) -> None:
+        """It is given the frame that was running. No stop lands in it."""
+
+        def guarded(frame: Any) -> None:
+            before, self._open = self._open, False
+            try:
+                handler(_below_handlers(frame))
+            finally:
+                self._open = before
+            if before and self._stopped == self._cell:
+                self._raise_once(frame)
+
+        self._nudge(guarded)
+
     def have_mended(self) -> None:
         """The main thread mends the GPU before it does anything else, whatever the cell has done with SIGINT."""
         self._nudge(self._mend)

@@ -37,6 +37,7 @@ from nbddp._rank.distributed.process_groups import Groups
 from nbddp._rank.frontend import shell, tracebacks
 from nbddp._rank.frontend.console import Console
 from nbddp._rank.frontend.debugger import Debugger
+from nbddp._rank.frontend.peeking import Peeking
 from nbddp._rank.gpu.rescue import Rescue
 from nbddp._rank.interrupts import Interrupts
 from nbddp._rank.mapping.call_runner import CallRunner
@@ -54,7 +55,7 @@ def load() -> Any:
     """What can be done once, before the fork. Returns the shell."""
     _host.current = Console(None)  # it says nothing: each rank tells of the features that were missed here
     for name in nbddp.__all__:
-        if name not in ("launch", "map", "per_rank"):
+        if name not in ("launch", "map", "peek", "per_rank"):
             getattr(nbddp, name)
     wrappers.watch_ddp()
     c10d.EXCHANGES.install()
@@ -87,6 +88,7 @@ class Rank:
         ipython.user_ns["__getattr__"] = self._on_demand.main_getattr
         self._link = link = Link(channel, self._on_message)  # all that `_on_message` uses must exist by here
         console.connect(link.send)
+        self._peeking = Peeking(link, console, interrupts.on_main_thread, variables.pack_variable)
         calls = CallRunner(link, ipython, console, groups, interrupts, debugger, self._on_demand, self._orders)
         self._runner = CellRunner(
             spec, link, ipython, console, variables, groups, rescue, interrupts, steering, debugger, calls
@@ -128,7 +130,8 @@ class Rank:
     def _obey(self, order: m.Message, files: list[File]) -> None:
         match order:
             case m.Run():
-                self._runner.run(order, files)
+                with self._peeking.between_steps() if order.background else contextlib.nullcontext():
+                    self._runner.run(order, files)
             case m.Listen():
                 self._link.send(m.Listening(self._groups.listen()))
             case m.Join():
@@ -168,6 +171,10 @@ class Rank:
                     self._steering.hold(message.cell)
                 case m.Release():
                     self._steering.release(message)
+                case m.StopIsDue(cell):
+                    self._console.stop_is_due = cell == self._console.cell
+                case m.Peek():
+                    self._peeking.begin(message)
                 case m.Abort():
                     self._steering.abort()
                 case m.Run():

@@ -7,6 +7,7 @@ reach or that `stray_writes` finds; the bulk bytes stay here until the kernel fe
 from __future__ import annotations
 
 import gc
+import itertools
 import linecache
 import sys
 import types
@@ -25,7 +26,7 @@ from nbddp._objects.scan import Scan, import_submodules, source_texts
 from nbddp._objects.table import UNBOUND, Namespace, Table
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File
-from nbddp._protocol.records import Changes, Key, Kind, decode_changes, encode_changes
+from nbddp._protocol.records import RESULT, Changes, Key, Kind, decode_changes, encode_changes
 from nbddp._rank.distributed.replicas import replicated
 from nbddp._rank.frontend import tracebacks
 from nbddp._rank.gpu.freeing import Releasing
@@ -48,6 +49,7 @@ class Variables:
         self._sources: dict[bytes, blobs.Source] = {}
         self.releasing = Releasing(self.table)
         self._epoch = self._supplies = 0
+        self._epochs = itertools.count(1)  # for scans whose keys mean nothing afterwards
         self._supplied: set[str] = set()
         self._step_hooks: list[Any] = []
         self._strays = StrayWrites(self.table, ())
@@ -151,6 +153,30 @@ class Variables:
             changes.spoilt += (k for k, why in scan.failures.items() if isinstance(k, int) and "CUDA error" in why)
         return encode_changes(changes)
 
+    def pack(self, value: Any, first_segment: int) -> tuple[bytes, dict[int, File]]:
+        """A copy for the notebook, but for the notebook's classes and functions, which go by their keys."""
+        table = Table(Namespace(self.namespace.variables), in_notebook=False)
+        for key, entry in list(self.table.entries.items()):
+            if entry.record and entry.record.kind in (Kind.CLASS, Kind.FUNCTION) and not entry.private:
+                table.put(key, entry)
+        table.namespace.set(RESULT, value)
+        scan = Scan(table, next(self._epochs))
+        scan.seen.update(table.entries)
+        scan.visit([RESULT], avoid=_OtherNames())
+        refusals.spread_failures(scan)
+        records = refusals.without_orphans(scan, scan.records) if scan.failures else scan.records
+        inline, rest = blobs.take_inline(scan.sources_of(records).values())
+        places, files = blobs.write_segments(rest, first_segment)
+        changes = Changes(list(records.items()), inline, places, sources=source_texts(records.values()))
+        self._modules.refresh()
+        changes.locations = self._modules.locations()
+        return encode_changes(changes), files
+
+    def pack_variable(self, name: str, first_segment: int) -> tuple[bytes, dict[int, File]]:
+        """Nothing, if it is not bound."""
+        value = self.namespace.variables.get(name, UNBOUND)
+        return (b"", {}) if value is UNBOUND else self.pack(value, first_segment)
+
     def interrupt_pickling(self) -> None:
         """A stop must end even a `__getstate__` that hangs. That object then stays here, and the rest go back."""
         if self._scan and self._scan.current is not None and tracebacks.stack_of(sys._getframe()):
@@ -202,6 +228,11 @@ class Variables:
                 models.follow_parameters(optimizer, mover)
 
         self._step_hooks = [register_optimizer_step_pre_hook(follow)] if known else []
+
+
+class _OtherNames:
+    def __contains__(self, key: object) -> bool:
+        return isinstance(key, str) and key != RESULT
 
 
 def remember_source(file: str, text: str) -> None:

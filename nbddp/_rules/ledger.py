@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Set
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -24,6 +24,25 @@ _ByRank = dict[Key, dict[int, Record]]
 _Item = TypeVar("_Item")
 #: In place of a rank: the notebook's values, or all ranks' together.
 NOTEBOOK, EVERY = -1, -2
+
+
+class Versions(NamedTuple):
+    """All the values of one key, at one moment."""
+
+    notebook: Record | None
+    #: By the size of the pool, with 0 for the present one; and then by rank.
+    own: dict[int, dict[int, Record]]
+
+    @property
+    def records(self) -> list[Record]:
+        return [*filter(None, [self.notebook]), *(record for own in self.own.values() for record in own.values())]
+
+    @property
+    def refs(self) -> set[Key]:
+        return {ref for record in self.records for ref in _objects_in(record)}
+
+    def are(self, other: Versions) -> bool:
+        return list(map(id, self.records)) == list(map(id, other.records))
 
 
 class Ledger:
@@ -103,6 +122,10 @@ class Ledger:
             return self.variants(key)
         record = self.record(key, rank)
         return [record] if record else []
+
+    def versions(self, key: Key) -> Versions:
+        places = ((0, self._own), *self._parked.items())
+        return Versions(self._notebook.get(key), {size: dict(own[key]) for size, own in places if key in own})
 
     def lacking(self, rank: int) -> Set[Key]:
         return self._lacking[rank]
@@ -259,6 +282,17 @@ class Ledger:
         """Ranks that have GPUs are to keep this tensor there. Its value is as it was."""
         for record in self.variants(key):
             record.traits |= Trait.GPU
+
+    def restore(self, key: Key, versions: Versions) -> None:
+        """The pool must have the size that it had then."""
+        if versions.notebook is None:
+            self._remove(key)
+        self._drop_parked(key)
+        self._set(key, versions.notebook, versions.own.get(0, {}))
+        for size in versions.own.keys() & self._parked.keys():
+            self._parked[size][key] = versions.own[size]
+            self.hold(versions.own[size].values())
+        self.mark_stale([key] if key in self else [])
 
     def forget(self, name: str) -> None:
         self._names.discard(name)

@@ -109,5 +109,9 @@ class OwnStreams:
         if stream == TORCH and GPU in self._states:
             self._states[GPU] = dict.fromkeys(self._states[GPU], b"")
 
+    def go_back_to(self, earlier: OwnStreams) -> None:
+        on_gpus = {GPU: dict.fromkeys(self._states[GPU], b"")} if GPU in self._states else {}
+        self._states = on_gpus | earlier._states
+
     def clear(self) -> None:
         self._states.clear()

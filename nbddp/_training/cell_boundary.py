@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from nbddp import _host
 from nbddp._training import batch_shares, guards
+from nbddp._training.checkpoints import folder
 from nbddp._training.data import loader_seeds, prepared_loader
 from nbddp._training.model import replica
 
@@ -15,6 +17,8 @@ def begin_cell() -> None:
 def end_cell() -> None:
     """Give the last notices and clean up, however the cell ended."""
     loader_seeds.reset()  # first, since the random streams are about to be sent to the notebook
+    folder.wait()
+    _host.current.defer_stops(0)
     replica.rest_all()
     prepared_loader.forget_workers()
     batch_shares.reset()

@@ -2,6 +2,7 @@
 
 import pytest
 
+from nbddp._kernel.views.outlet import Outlet
 from nbddp._kernel.views.stopping import Stopping
 
 
@@ -12,7 +13,7 @@ from nbddp._kernel.views.stopping import Stopping
 )
 def test_only_lasting_work_is_named(works, first_said):
     said = []
-    view = Stopping(rich=False, say=lambda text: said.append(tick))
+    view = Stopping(Outlet(None), say=lambda text: said.append(tick))
     for tick in range(100):
         view.update(False, {0: "a call"} if works(tick) else {}, tick / 10)
     assert said == ([first_said] if first_said else [])

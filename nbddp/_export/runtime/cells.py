@@ -42,6 +42,7 @@ class Cells:
         self._namespace, self._group = namespace, group
         self._streams = Streams(group)
         self._per_rank = vars(nbddp)["per_rank"] = PerRank(namespace, group)
+        vars(nbddp)["peek"] = lambda name, rank=0: self._per_rank(name)[rank]
         self._view = View(namespace, self._is_away)
         #: Closing it ends the cell that is running.
         self._cell = contextlib.ExitStack()

@@ -28,7 +28,15 @@ _WRITES = re.compile(
     r"save\w*|dump|write_(text|bytes)|to_(csv|json|parquet|pickle|feather|hdf)|tofile|copy(file|tree|2)|makedirs|touch"
 )
 _NOT_TWICE = re.compile(r"mkdir|makedirs|rmdir|rmtree|unlink|rename|copytree|symlink")
-_NOT_TWICE_EXACTLY = {"os.remove", "os.replace", "shutil.move", "wandb.init", "mlflow.start_run", "nbddp.launch"}
+_NOT_TWICE_EXACTLY = {
+    "os.remove",
+    "os.replace",
+    "shutil.move",
+    "wandb.init",
+    "mlflow.start_run",
+    "nbddp.launch",
+    "nbddp.map",
+}
 #: The random state follows rank 0's in any case.
 _SEEDS = {"manual_seed", "manual_seed_all", "seed", "set_rng_state", "set_state", "setstate"}
 #: Their settings change what is shown, never what is computed.

@@ -116,6 +116,8 @@ class _Translator:
         if options.compare:
             self._cell.note("`%%ddp --compare` keeps no results, so the cell is left out.")
             return commented(f"%%ddp {line}\n{body}")
+        if options.background:
+            self._cell.note("`--background` is left out: the cells after it run once it has ended.")
         if options.timeout:
             self._cell.note("`--timeout` is left out: the cell runs to its end.")
         self._code.options = options
@@ -163,7 +165,9 @@ class _Translator:
         elif (python := self._python(name, line.strip(), target, typed)) is not None:
             return python
         elif name == "ddp" or (name in ("load_ext", "reload_ext") and line.split()[:1] == ["nbddp"]):
-            if name == "ddp" and "-" in line:
+            if name == "ddp" and line.split()[:1] == ["cancel"]:
+                self._cell.note(f"`{typed}` is left out: the run goes on to its end, so it must have one.")
+            elif name == "ddp" and "-" in line:
                 self._cell.note(f"`{typed}` is left out: the launcher decides on ranks and devices.")
         elif target:
             self._cell.note(f"`{typed}` cannot be translated. The script stops there until you rewrite the line.")

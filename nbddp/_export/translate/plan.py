@@ -16,6 +16,7 @@ from nbddp._export.translate import magic_lines, written_paths
 from nbddp._export.translate.effects import FAMILIAR, executed, loaded
 from nbddp._export.translate.magic_lines import Code
 from nbddp._export.translate.notebook import Cell
+from nbddp._export.translate.source_edits import commented
 from nbddp._export.translate.usage import Tracker, Usage, closure
 from nbddp._objects.table import PROVIDED
 
@@ -45,6 +46,7 @@ class Step:
 def plan(cells: Sequence[Cell]) -> list[Step]:
     """A step for each code cell that is not blank."""
     tracker, steps = Tracker(), []
+    _leave_out_undone(cells)
     for cell in cells:
         if cell.is_code and cell.source.strip():
             code = magic_lines.translate(cell, tracker.bound)
@@ -56,6 +58,17 @@ def plan(cells: Sequence[Cell]) -> list[Step]:
         _note_effects(step)
         _note_interaction(step, tracker.bound)
     return steps
+
+
+def _leave_out_undone(cells: Sequence[Cell]) -> None:
+    latest = None
+    for cell in (cell for cell in cells if cell.is_code and not cell.skipped):
+        if re.search(r"(?m)^\s*%%ddp\b", cell.source):
+            latest = cell
+        elif latest and re.search(r"(?m)^%ddp +undo\b", cell.source):
+            latest.source = commented(latest.source)
+            latest.note(f"cell {cell.number} undoes it, so it is left out.")
+            latest = None
 
 
 def _place(steps: list[Step], tracker: Tracker) -> None:
@@ -135,12 +148,14 @@ def _list_variables(steps: list[Step], variables: set[str]) -> None:
 
 def _find_per_rank(step: Step, latest: Step | None) -> None:
     for node, _ in executed(step.code.tree):
-        if isinstance(node, ast.Call) and re.fullmatch(r"(nbddp\.)?per_rank", ast.unparse(node.func)):
+        if isinstance(node, ast.Call) and re.fullmatch(r"(nbddp\.)?(per_rank|peek)", ast.unparse(node.func)):
             name = node.args[0].value if node.args and isinstance(node.args[0], ast.Constant) else None
             if latest and isinstance(name, str) and name.isidentifier():
                 latest.per_rank.add(name)
             else:
-                step.code.cell.note("`per_rank` works in a script only with a name in quotes, after a %%ddp cell.")
+                step.code.cell.note(
+                    "`per_rank` and `peek` work in a script only with a name in quotes, after a %%ddp cell."
+                )
 
 
 def _note_options(steps: list[Step]) -> None:

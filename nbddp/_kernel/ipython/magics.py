@@ -12,7 +12,7 @@ import importlib
 import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from IPython.core import magic
 from IPython.core.magic import Magics, magics_class
@@ -24,6 +24,7 @@ from nbddp._integrations import in_kernel
 from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel import api
 from nbddp._kernel.advice import after_plain_cells
+from nbddp._kernel.background import Background
 from nbddp._kernel.ipython import cell_source, cluster_options, plain_cells
 from nbddp._kernel.run import places
 from nbddp._kernel.session import Session
@@ -41,7 +42,7 @@ _decorators: Any = magic  # their annotations do not admit methods
 #: So that `%reload_ext` loses none of the ranks' own values.
 _unloaded: dict[Any, DDPMagics] = {}
 _ONLY_FOR_PARSING = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT | codeop.PyCF_DONT_IMPLY_DEDENT  # type: ignore[attr-defined]
-_COMMANDS = ("status", "start", "stop", "restart", "pull", "log", "debug", "doctor")
+_COMMANDS = ("status", "start", "stop", "restart", "pull", "log", "debug", "doctor", "wait", "cancel", "last", "undo")
 
 
 @magics_class
@@ -49,6 +50,8 @@ class DDPMagics(Magics, Settings):
     def __init__(self, shell: Any) -> None:
         super().__init__(shell=shell)
         self.session = Session(Namespace(shell.user_ns, shell.user_ns_hidden), self, shell)
+        self.watch = plain_cells.Watch(self.session)
+        self._depth = 0  # of the cells that are running
         self.undo = contextlib.ExitStack()
 
     @_decorators.no_var_expand
@@ -71,6 +74,9 @@ class DDPMagics(Magics, Settings):
         order = m.Run(0, "cell", code.text, code.file, roots=["@result"] if code.has_result else [], under=code.under)
         order.future_flags = session.shell.compile.flags & ~_ONLY_FOR_PARSING
         with session.working():
+            if options.background:
+                Background(session, order, code.names, options)
+                return
             try:
                 if options.compare:
                     importlib.import_module("nbddp._kernel.compare").compare(session, order, code.names, options)
@@ -106,7 +112,7 @@ class DDPMagics(Magics, Settings):
         line = re.sub(r"(^|\s)#.*", "", line)
         if "{" not in line and "$" not in line:
             return line
-        with self.session.working():
+        with self.session.working(beside=True):
             self.session.variables.pull(re.findall(r"\w+", " ".join(re.findall(r"\{.*?\}|\$\w+", line))))
         return str(self.session.shell.var_expand(line, depth=0))
 
@@ -138,6 +144,10 @@ class DDPMagics(Magics, Settings):
         %ddp pull [NAME...] fetch results that were left on the ranks
         %ddp log RANK       everything that a rank has printed
         %ddp debug [RANK]   a post-mortem in the frames of the last failure
+        %ddp wait           block until the background run ends, and raise what its cell would have
+        %ddp cancel         stop the background run, and keep its finished work
+        %ddp last           show the last run's dashboard, output and error again
+        %ddp undo           put the notebook and every rank back to before the last %%ddp cell
         %ddp doctor         check this machine, with a real pool
         """
         command, *words = split_line(self._expand(line)) or ["status"]
@@ -149,7 +159,7 @@ class DDPMagics(Magics, Settings):
 
     def _status(self, parser: Parser, words: list[str]) -> None:
         parser.read(words)
-        with self.session.working():
+        with self.session.working(beside=True):
             print(status.describe(self.session.pool, self.session.variables))
 
     def _start(self, parser: Parser, words: list[str], afresh: bool = False) -> None:
@@ -157,6 +167,8 @@ class DDPMagics(Magics, Settings):
         cluster_options.add_options(parser)
         given = parser.read(words)
         launcher = cluster_options.launcher_from(given, self.session)
+        if afresh:
+            self.end_background()
         self.session.start(PoolOptions(given.nprocs, given.devices, given.backend), launcher, afresh)
         print(status.headline(self.session.pool))
 
@@ -165,6 +177,7 @@ class DDPMagics(Magics, Settings):
 
     def _stop(self, parser: Parser, words: list[str]) -> None:
         parser.read(words)
+        self.end_background()
         self.session.stop()
         print(status.headline(self.session.pool))
 
@@ -186,6 +199,60 @@ class DDPMagics(Magics, Settings):
         parser.read(words)
         importlib.import_module("nbddp._kernel.doctor.report").run()
 
+    @property
+    def _background(self) -> Background | None:
+        return cast("Background | None", self.session.background)
+
+    def _wait(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        if background := self._background:
+            background.wait()
+            background.collect(is_awaited=True)
+        error, self.session.unraised = self.session.unraised, None
+        if error:
+            raise error
+
+    def _cancel(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        print("The background run has been stopped." if self.end_background() else "No background run is under way.")
+
+    def end_background(self) -> bool:
+        """Returns whether there was one to stop. A press of the stop button meanwhile is a second one for it."""
+        background = self._background
+        was_running = background is not None and not background.has_ended
+        while background and not background.has_ended:
+            background.stop()
+            with contextlib.suppress(KeyboardInterrupt):
+                background.wait(attend=False)
+        if background:
+            background.collect()
+        if isinstance(self.session.unraised, KeyboardInterrupt):
+            self.session.unraised = None
+        return was_running
+
+    def _last(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        if self.session.last_screen is None:
+            raise NbddpError("No %%ddp cell has run yet.")
+        with self.session.working(beside=True):
+            self.session.last_screen.show_again()
+
+    def _undo(self, parser: Parser, words: list[str]) -> None:
+        parser.read(words)
+        kept = ", ".join(f"`{name}`" for name in self.session.undo())
+        print("The notebook and the ranks are as they were before the last %%ddp cell.")
+        if kept:
+            self.session.say(f"plain cells have changed {kept} since then, so that is kept as it is now.")
+
+    def before_cell(self, info: Any = None) -> None:
+        self._depth += 1
+        self._take_background_results(re.search(r"(?m)^\s*%ddp +wait\b", getattr(info, "raw_cell", "")) is not None)
+
+    def _take_background_results(self, is_awaited: bool) -> None:
+        """Only between cells, and not between those that another one runs."""
+        if self._depth <= 1 and (background := self._background) and background.has_ended:
+            background.collect(is_awaited)
+
     def forward_log(self, curves: Mapping[str, Sequence[float]]) -> None:
         """What a plain cell logs."""
         if self.log_to:
@@ -200,12 +267,16 @@ class DDPMagics(Magics, Settings):
         cell_source.note_number(session.shell, result)
         if explanation := after_plain_cells.explanation(getattr(result, "error_in_exec", None), session.variables):
             print(f"nbddp: {explanation}", file=sys.stderr, flush=True)
-        if not session.turn.acquire(blocking=False):  # a thread's `launch` must not hold up every plain cell
+        self._depth = max(self._depth - 1, 0)
+        binds, self.watch.binds = self.watch.binds, set()
+        if self._background:
+            self._background.note_plain_cell(binds if getattr(result, "success", False) else ())
+        if not session.turn.acquire(blocking=bool(self._background)):  # a thread's `launch` must not hold up the cell
             return
         try:
             session.variables.modules.resolve()
             if session.variables.any_shared or session.variables.any_apart:
-                with session.working():  # entering it frees what the cell has deleted or rebound
+                with session.working(beside=True):  # entering it frees what the cell has deleted or rebound
                     session.variables.plain_watch.end()
             if session.pool.layout is None and session.nodes.healthy:
                 session.pool.warm_up()
@@ -233,12 +304,13 @@ def load(shell: Any) -> None:
     magics.undo.callback(kernel_shell.redirect_debugger(shell, debugger))
     for hooks, hook in (
         (shell.input_transformers_cleanup, hoist_magic),
-        (shell.ast_transformers, plain_cells.Watch(session)),
+        (shell.ast_transformers, magics.watch),
     ):
         hooks.insert(0, hook)
         magics.undo.callback(hooks.remove, hook)
-    shell.events.register("post_run_cell", magics.after_plain_cell)
-    magics.undo.callback(shell.events.unregister, "post_run_cell", magics.after_plain_cell)
+    for event, callback in (("pre_run_cell", magics.before_cell), ("post_run_cell", magics.after_plain_cell)):
+        shell.events.register(event, callback)
+        magics.undo.callback(shell.events.unregister, event, callback)
     in_kernel.install()
     metrics.listeners.append(magics.forward_log)
     magics.undo.callback(metrics.listeners.remove, magics.forward_log)
@@ -252,6 +324,7 @@ def load(shell: Any) -> None:
 def unload(shell: Any) -> None:
     magics = shell.magics_manager.registry.pop("DDPMagics")
     with contextlib.suppress(NbddpError):
+        magics.end_background()
         magics.session.stop()
     magics.session.surroundings.close()
     magics.undo.close()

@@ -33,6 +33,8 @@ class Watch(ast.NodeTransformer):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._variables = session.variables
+        #: What the running cell is sure to bind, if it runs to its end.
+        self.binds: set[str] = set()
 
     def visit(self, node: ast.AST) -> Any:
         if not isinstance(node, ast.Module) or _is_ours(node):
@@ -61,24 +63,27 @@ class Watch(ast.NodeTransformer):
         return ast.fix_missing_locations(tree)
 
     def _let_go(self) -> None:
-        with self._session.working():  # entering it does that
+        with self._session.working(beside=True):  # entering it does that
             pass
 
     def _watch(self, tree: ast.Module) -> ast.Module:
         self._variables.libraries.may_have_changed = True
         self._variables.modules.note_assignments(tree)
         self._variables.modules.note_changes(tree)
-        if not (self._variables.any_shared or self._variables.any_apart or seed_hooks.unwrapped):
+        if not (
+            self._session.background or self._variables.any_shared or self._variables.any_apart or seed_hooks.unwrapped
+        ):
             return tree
         try:
             used = analysis.of_cell(tree)
         except SyntaxError:  # IPython is about to say so
             return tree
         self._variables.note_plain_cell(used)
+        self.binds |= used.binds
         if not (self._variables.any_apart or seed_hooks.unwrapped):
             return tree
         try:
-            with self._session.working():
+            with self._session.working(beside=True):
                 reach = self._prepare_for(tree, used)
         except (NbddpError, KeyboardInterrupt) as error:
             # IPython lets only this class of exception stop a cell.
@@ -99,7 +104,7 @@ class Watch(ast.NodeTransformer):
             reach = variables.reach(roots, everything=_sees_all_variables(tree, used, roots))
             if not reach.behind:
                 break
-            with self._session.showing():
+            with self._session.showing(beside=True):
                 variables.pull(reach.behind)
         for name in reach.names:  # `from random import seed`, which the cell is about to call
             seed_hooks.unwrapped.get(id(variables.namespace.get(name)), lambda: None)()

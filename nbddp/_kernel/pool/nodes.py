@@ -73,7 +73,11 @@ class Nodes:
         self.say = say
         self._inbox: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         self._put_back: deque[Event] = deque()
-        self.button = StopButton(lambda: self._inbox.put(None))
+        self.button = StopButton(self.wake)
+
+    def wake(self) -> None:
+        """End a wait in `next`, from any thread."""
+        self._inbox.put(None)
 
     @property
     def healthy(self) -> bool:
@@ -175,11 +179,16 @@ class Nodes:
 
     def wait_aside(self, done: Callable[[], object]) -> None:
         """Wait in the middle of a cell, whose loop still gets every event afterwards, and any press of the button."""
+        for _ in self.aside(done):
+            pass
+
+    def aside(self, done: Callable[[], object]) -> Iterator[Event]:
         while not done():
             if self.button.presses:
                 raise NbddpError("The transfer was stopped.")
             if event := self._take(0.05):
                 self._put_back.append(event)
+                yield event
             self.while_waiting()
 
     def _keep_track(self, event: Event) -> None:

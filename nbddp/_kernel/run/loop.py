@@ -16,6 +16,7 @@ from nbddp._kernel.pool import nodes
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.run import events, long_waits
 from nbddp._kernel.run.curves import Curves
+from nbddp._kernel.run.deferral import Deferral
 from nbddp._kernel.run.places import place_of
 from nbddp._kernel.run.progress import Board, RowState
 from nbddp._kernel.run.prompts import Prompts
@@ -39,6 +40,15 @@ class Steward(Protocol):
         """Sees each event first, and returns whether the run is to be spared it."""
 
 
+class Attendant(Protocol):
+    """Has the input box, for a run on another thread."""
+
+    def is_there(self) -> bool: ...
+
+    def attend(self, prompt: Callable[[], None]) -> bool:
+        """Returns whether the prompt was answered."""
+
+
 class Loop:
     def __init__(
         self,
@@ -52,16 +62,17 @@ class Loop:
     ) -> None:
         self._pool, self._machine, self._board, self._emit, self._supply = pool, machine, board, emit, supply
         self._prompts = Prompts(pool, machine, can_ask, emit)
-        self._trackers = trackers
+        self._trackers, self._deferral = trackers, Deferral(machine.ranks)
         self._waits = long_waits.LongWaits()
         self._said_who_waits = False
         self._topics: set[str] = set()  # on which a comparison has led to a notice
+        self._unanswered_since: float | None = None
         self._killed_at: float | None = None
         self.curves = Curves()
         #: What the ranks offered for comparison, by key and rank.
         self.evidence: dict[str, dict[int, str]] = {}
 
-    def run(self, take_presses: Callable[[], int], steward: Steward | None) -> None:
+    def run(self, take_presses: Callable[[], int], steward: Steward | None, attendant: Attendant | None) -> None:
         pool, machine = self._pool, self._machine
         if steward:
             steward.begin()
@@ -76,8 +87,7 @@ class Loop:
             now = time.monotonic()
             if event and not isinstance(event.message, m.Statuses):
                 stirred = now
-            for _ in range(take_presses()):
-                machine.press(now)
+            self._press(take_presses(), now)
             self._command(now)
             if machine.ending:
                 in_code = {rank: work for rank, work in machine.working(now).items() if rank in machine.running}
@@ -85,9 +95,18 @@ class Loop:
             self._prompts.decide(now)
             self._emit(events.Tick(now, reported=event is not None and isinstance(event.message, m.Report)))
             if pool.nodes.is_quiet and (question := self._prompts.next_question()):  # after all that was printed
-                self._ask(*question)
+                self._ask(*question, attendant)
         self._forward_curves(over=True)
         self._trackers.finish(take_presses)
+
+    def _press(self, presses: int, now: float) -> None:
+        machine, deferral = self._machine, self._deferral
+        for _ in range(deferral.presses(presses, now, machine.reason is not None)):
+            machine.press(now)
+        if deferral.since is not None:
+            if presses:
+                self._pool.tell(machine.ranks, m.StopIsDue(machine.cell))
+            self._emit(events.Stopping(True, dict.fromkeys(machine.ranks, "a checkpoint"), now - deferral.since))
 
     def _forward_curves(self, over: bool) -> None:
         if self._trackers.log_to:
@@ -113,14 +132,24 @@ class Loop:
             pool.give_up_on(undead)  # the supervisor does not answer, or a driver will not let go of a rank
             machine.gone.update(set(machine.pending) - pool.alive)
 
-    def _ask(self, rank: int, ask: m.Ask) -> None:
+    def _ask(self, rank: int, ask: m.Ask, attendant: Attendant | None) -> None:
+        prompts, began = self._prompts, self._unanswered_since or time.monotonic()
         self._board.rows[rank].state = "breakpoint" if ask.kind == "debugger" else "input"
-        self._emit(events.Prompting())
-        began = time.monotonic()
-        try:
-            self._prompts.ask(rank, ask)
-        except KeyboardInterrupt:
-            self._machine.press(time.monotonic())
+        if not self._unanswered_since:
+            self._emit(events.Prompting())
+        answered = True
+        if attendant:
+            answered = attendant.is_there() and attendant.attend(lambda: prompts.ask(rank, ask))
+        else:
+            try:
+                prompts.ask(rank, ask)
+            except KeyboardInterrupt:
+                self._machine.press(time.monotonic())
+        if not answered:
+            prompts.put_back(rank, ask)
+            what = "at a breakpoint" if ask.kind == "debugger" else "for input"
+            self._pool.nodes.say(f"rank {rank} waits {what}. `%ddp wait` opens its prompt.")
+        self._unanswered_since = None if answered else time.monotonic()
         if self._machine.deadline is not None:  # the time at a prompt is the user's
             self._machine.deadline += time.monotonic() - began
         self._waits.restart()
@@ -148,6 +177,9 @@ class Loop:
                 self._emit(events.Printed(message.parts))
             case m.Statuses():
                 self._take_statuses([status for status in message.statuses if status.cell == machine.cell], now)
+            case m.Deferring():
+                for rank in event.ranks:
+                    self._deferral.hear(rank, message.seconds)
             case m.Gauged():
                 machine.gauged(message)
             case m.Notice() if event.ranks:

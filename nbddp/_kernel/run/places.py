@@ -15,10 +15,13 @@ def cell_of(file: str) -> int | None:
     return next((numbers[file] for numbers in cell_numbers if file in numbers), None)
 
 
+def name_of(file: str) -> str:
+    cell = cell_of(file)
+    return os.path.basename(file) if cell is None else f"In[{cell}]"
+
+
 def place_of(stack: Sequence[Frame]) -> str:
     """Such as "In[3]:7  loss.backward()"."""
     if not stack:
         return ""
-    frame, cell = stack[-1], cell_of(stack[-1].file)
-    where = os.path.basename(frame.file) if cell is None else f"In[{cell}]"
-    return f"{where}:{frame.line}  {frame.code}"
+    return f"{name_of(stack[-1].file)}:{stack[-1].line}  {stack[-1].code}"

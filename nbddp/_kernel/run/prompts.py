@@ -69,6 +69,10 @@ class Prompts:
             self._pool.tell([rank], given[turn])
         return None
 
+    def put_back(self, rank: int, ask: m.Ask) -> None:
+        self._questions.insert(0, (rank, ask))
+        self._asked[rank, ask.prompt] -= ask.kind != "debugger"
+
     def ask(self, rank: int, ask: m.Ask) -> None:
         """Blocks on the input box. The stop button raises `KeyboardInterrupt` from here."""
         self._emit(events.DebuggerSaid(rank, ask.text))

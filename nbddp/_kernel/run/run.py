@@ -11,7 +11,7 @@ from __future__ import annotations
 import logging
 import queue
 import time
-from collections.abc import Callable, Set
+from collections.abc import Callable, Collection, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel.lifecycle import Lifecycle
 from nbddp._kernel.run import events
 from nbddp._kernel.run.deadlocks import Mismatch, mismatch_in
-from nbddp._kernel.run.loop import Loop, Steward
+from nbddp._kernel.run.loop import Attendant, Loop, Steward
 from nbddp._kernel.run.progress import Board, Row
 from nbddp._kernel.run.state_machine import Machine
 from nbddp._kernel.variables import Delivery, Inputs
@@ -51,6 +51,8 @@ class Plan:
     #: Whether the front end can take input, and whether the notebook has `%autoreload` on.
     can_ask: bool = False
     autoreload: bool = False
+    #: For a background run, once it has ended: the names that the notebook has bound meanwhile.
+    rebound: Set[str] | None = None
 
 
 @dataclass
@@ -101,13 +103,18 @@ class Run:
             self._end(abandon=True)
             raise
 
-    def drive(self, take_presses: Callable[[], int] = lambda: 0, steward: Steward | None = None) -> None:
+    def drive(
+        self,
+        take_presses: Callable[[], int] = lambda: 0,
+        steward: Steward | None = None,
+        attendant: Attendant | None = None,
+    ) -> None:
         """Block until every rank has reported or is gone. `take_presses` counts new presses of a stop button."""
         assert self.state == "running"
         # The run does not keep the loop: a cycle would keep the cell's inputs in memory until the next collection.
         loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask, self._trackers)
         try:
-            loop.run(lambda: take_presses() + self._take_stops(), steward)
+            loop.run(lambda: take_presses() + self._take_stops(), steward, attendant)
             self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence
         except BaseException:
             self._end(abandon=True)
@@ -117,6 +124,11 @@ class Run:
     @property
     def machine(self) -> Machine:
         return self._machine
+
+    @property
+    def result(self) -> Result:
+        """Until `collect`, it knows only how the run ended."""
+        return self._result
 
     def start_again(self, rank: int) -> None:
         """On a new process that has taken a rank's place. Only for a run that has no variables to send."""
@@ -208,22 +220,31 @@ class Run:
         trip.receive(reports, garbage_on=result.mismatch.spoilt if result.mismatch else frozenset())
         if machine.faults:
             result.reached = trip.reached()
+        variables, is_cell = self._ranks.variables, plan.order.mode == "cell" and not plan.discard
+        changed = self._ranks.surroundings.changed_since_sent() if plan.rebound is not None else ()
         try:
+            if is_cell:
+                variables.set_aside = trip.give_way(plan.rebound) if plan.rebound is not None else {}
+                self._ranks.undo_settings = self._ranks.surroundings.undoer(
+                    reports[self._lead].ambient if self._lead in reports else {}
+                )
             if plan.discard:
                 result.weights = trip.discard("@weights") or {}
             else:
                 advice = evidence.for_divergence(result.evidence) if "diverged" in plan.order.guards else ""
-                trip.keep(result.failed, machine.gone, plan.no_return, advice)
+                trip.keep(result.failed, machine.gone, plan.no_return, advice, variables.undo if is_cell else None)
         finally:
-            self._take_settings({rank: report.ambient for rank, report in reports.items()})
+            self._take_settings({rank: report.ambient for rank, report in reports.items()}, changed)
             if trip.left_shards:
                 self._ranks.retire()
             elif abandoned := [rank for rank, report in machine.reports.items() if report.abandoned]:
                 self._ranks.variables.bring_home()
                 self._pool.end_ranks(abandoned)
 
-    def _take_settings(self, ambient: dict[int, dict[str, bytes]]) -> None:
+    def _take_settings(self, ambient: dict[int, dict[str, bytes]], but: Collection[str]) -> None:
         nodes = self._pool.nodes.all
-        self._ranks.surroundings.incoming(ambient, self._lead, bool(nodes) and nodes[0].local, not self.plan.discard)
+        self._ranks.surroundings.incoming(
+            ambient, self._lead, bool(nodes) and nodes[0].local, not self.plan.discard, but
+        )
         if any(name.startswith("env:") for name in ambient.get(self._lead, ())):
             self._pool.accept_environment()

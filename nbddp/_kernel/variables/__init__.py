@@ -14,6 +14,8 @@ from nbddp._errors import NbddpError
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.variables import plain_code, rank_values
 from nbddp._kernel.variables.blob_store import Transfer
+from nbddp._kernel.variables.history import copies
+from nbddp._kernel.variables.history.undo import Undo
 from nbddp._kernel.variables.map_trip import MapTrip
 from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
@@ -41,6 +43,9 @@ class Variables:
         self.libraries = self._outbound.libraries
         self.note_plain_cell = self._outbound.unnamed.note_plain_cell
         self.plain_watch = PlainWatch(side)
+        self.undo = Undo(side)
+        #: The last background run's values of what the notebook kept its own of, by name and rank.
+        self.set_aside: dict[str, dict[int, Any]] = {}
 
     # Around a run.
 
@@ -78,6 +83,38 @@ class Variables:
         behind = inputs.scan.seen & self._side.behind
         self._side.pull(behind)
         return not behind <= self._side.behind
+
+    def begin_background(self) -> None:
+        """A busy rank cannot hand over what only it holds, and plain cells may want it."""
+        if self._side.store.holders:
+            self._side.store.snapshot(self._ledger.blobs_of(self._ledger, EVERY), on_disk=True)
+        self._side.observer.is_held_back = True
+
+    def end_background(self) -> None:
+        self._side.observer.is_held_back = False
+        self._side.observer.settle()
+        self.notice_rebinding()
+
+    def peek_at_rank(self, name: str, rank: int, cell: int) -> Any:
+        return copies.from_rank(self._side, name, rank, cell)
+
+    def copy_of(self, name: str, rank: int) -> Any:
+        """A rank's value between runs."""
+        ledger = self._ledger
+        if rank not in (ledger.ranks or [0]):
+            raise NbddpError(f"There is no rank {rank!r}: the pool has {ledger.size}.")
+        if rank in self.set_aside.get(name, ()):
+            value = self.set_aside[name][rank]
+        elif self._side.observer.is_held_back and name not in ledger.names:
+            value = UNBOUND
+        else:
+            self._check_known(name)
+            if not self._side.observer.is_held_back:
+                self.publish(self.find(Names(mentions={name})))
+            value = copies.from_records(self._side, name, lambda k: [*ledger.records(k, rank), *ledger.variants(k)])
+        if value is UNBOUND:
+            raise NbddpError(f"Rank {rank} has no variable `{name}` now. Those inside a function cannot be read.")
+        return value
 
     def on_transfer(self, show: Callable[[Transfer | None], None]) -> None:
         self._side.store.progress = show
@@ -149,6 +186,8 @@ class Variables:
         if size == self._ledger.size:
             return False
         _log.debug("the variables go from %d ranks to %d", self._ledger.size, size)
+        if self.undo.is_possible:
+            self.undo.drop("The last %%ddp cell cannot be undone, since the number of ranks has changed.")
         self._ledger.resize(size)
         return True
 
@@ -183,6 +222,7 @@ class Variables:
             of_ranks = Trait.GPU | Trait.SHARDED | Trait.SIZED
             return not any(record.kind is Kind.WRAPPER or record.traits & of_ranks for record in records)
 
+        self.undo.drop("The last %%ddp cell cannot be undone, since the pool was stopped.")
         self._side.forget(list(filter(is_copy, ledger.names)))
 
     # Questions.

@@ -6,20 +6,26 @@ was sent only once its report says so.
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import logging
 from collections.abc import Collection, Mapping, Set
 from typing import Any
 
 from nbddp._errors import NbddpError
 from nbddp._kernel.variables import inbound, rank_values
-from nbddp._kernel.variables.notebook_side import NotebookSide
+from nbddp._kernel.variables.history import copies, overlap, ruin
+from nbddp._kernel.variables.history.undo import Undo
+from nbddp._kernel.variables.notebook_side import NotebookSide, quoted
 from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
 from nbddp._kernel.variables.recovery import Quarantine, Recovery
 from nbddp._objects.names import Names
 from nbddp._objects.table import PROVIDED
 from nbddp._protocol import messages as m
-from nbddp._protocol.records import Key
+from nbddp._protocol.records import Key, Record
 from nbddp._rules import trust
+from nbddp._rules.ledger import EVERY
 
 _log = logging.getLogger(__name__)
 
@@ -81,13 +87,44 @@ class RoundTrip:
         """All that the run read or changed. Ask before `keep`, which may hold some of that back."""
         return self._inputs.scan.seen | self._reported.keys
 
-    def keep(self, failed: bool, gone: Collection[int], no_return: bool, if_diverged: str) -> None:
+    def give_way(self, rebound: Set[str]) -> dict[str, dict[int, Any]]:
+        """Leave out the run's changes to what the notebook has changed meanwhile. Returns copies, by name and rank."""
+        side, reported, by_run = self._side, self._reported, self._reported.keys
+        in_place = overlap.changed_in_place(side, by_run, side.observer.written)
+        below = {name: side.ledger.reach([name], EVERY, names=False) | {name} for name in rebound}
+        names = sorted({*in_place, *(name for name, keys in below.items() if not keys.isdisjoint(by_run))})
+
+        def records_of(rank: int, key: Key) -> list[Record]:
+            ranks = dict.fromkeys([rank, *reported.records])
+            return [found for r in ranks if (found := reported.records[r].get(key) or side.ledger.record(key, r))]
+
+        values: dict[str, dict[int, Any]] = {name: {} for name in names}
+        for name, rank in itertools.product(names, reported.records):
+            with contextlib.suppress(NbddpError):  # it went with a rank
+                values[name][rank] = copies.from_records(side, name, functools.partial(records_of, rank))
+        withheld = by_run & {*rebound}.union(
+            *(keys - {name} for name, keys in in_place.items() if name not in rebound), in_place
+        )
+        inbound.withhold(side, reported, {rank: withheld & own.keys() for rank, own in reported.records.items()})
+        if names := [name for name in names if name.isidentifier()]:
+            side.say(
+                f"the notebook has changed {quoted(names)} since the background run began, which changed that too. "
+                f"The notebook's stays, and nbddp.peek({names[0]!r}) gives the run's until the next %%ddp cell."
+            )
+        return values
+
+    def keep(self, failed: bool, gone: Collection[int], no_return: bool, if_diverged: str, undo: Undo | None) -> None:
         """`if_diverged` is the advice for a model whose replicas differ. Without any, they are not compared."""
         side, reported, reports = self._side, self._reported, self._reports
         left_out = [rank for rank in side.ledger.ranks if rank not in self._ranks]
         recovery = Recovery(side, self._quarantine, reported)
         self.left_shards = recovery.withhold(self._lead, lost=len(reports) < len(self._ranks))
+        weights = ruin.weights_before(side, self._inputs.scan.seen, reported.keys) if undo else {}
+        if undo:  # after a failure, and on some ranks alone, a cell also changes what nobody has reported
+            undo.note_before(reported.keys | (side.ledger.per_rank if failed or left_out else set()))
         inbound.merge(side, reported, self._lead, left_out, self._inputs.names.binds, failed)
+        if undo:
+            undo.note_after()
         for rank in reports.keys() - side.pool.alive:
             side.ledger.lose(rank)
         changed = reported.keys | reported.renewed
@@ -97,6 +134,8 @@ class RoundTrip:
             names = {key for key in self._inputs.scan.seen | changed if isinstance(key, str) and key[0] != "@"}
             side.notices.point_out_divergence(changed, names, if_diverged)
         inbound.keep(side, changed, no_return)
+        if undo and weights and (notice := ruin.notice(side, weights, undo)):
+            side.say(notice)
 
     def discard(self, name: str) -> Any:
         """Keep none of the run, but return one value that the lead made from nothing but new objects, or None."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import re
-import sys
 import time
 import uuid
 from collections import Counter, deque
@@ -17,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nbddp._kernel.pool.wording import spans
+from nbddp._kernel.views.outlet import Outlet
 from nbddp._protocol import messages as m
 
 _WAIT_FOR_OTHERS = 0.5
@@ -46,10 +46,10 @@ class _Live:
 
 class OutputView:
     def __init__(
-        self, shell: Any, ranks: Collection[int], shown: Collection[int], on_clear: Callable[[], None]
+        self, outlet: Outlet, ranks: Collection[int], shown: Collection[int], on_clear: Callable[[], None]
     ) -> None:
-        """`shell` is None where there is only a terminal."""
-        self._shell, self._ranks, self._shown, self._on_clear = shell, ranks, set(shown), on_clear
+        self._outlet, self._shell = outlet, outlet.shell
+        self._ranks, self._shown, self._on_clear = ranks, set(shown), on_clear
         self._queues: dict[int, deque[_Pending | tuple[str, str]]] = {rank: deque() for rank in shown}
         #: A display is known by its content and by how often its rank has shown that: so the ranks' nth ones meet.
         self._displays: dict[tuple[int, int], _Pending] = {}
@@ -91,7 +91,7 @@ class OutputView:
     def debugger_text(self, rank: int, text: str) -> None:
         if text.strip():
             self._write("stdout", f"rank {rank}", text.rstrip("\n") + "\n")
-            sys.stdout.flush()
+            self._outlet.flush("stdout")
 
     def ended(self, rank: int) -> None:
         self._ended.add(rank)
@@ -107,8 +107,7 @@ class OutputView:
                     self._publish(*live.waiting, live.id, update=True)
                     live.waiting = None
         if now is None or len(self._ended) < len(self._ranks):  # else the cell's end is about to, at less cost
-            for name in self._written:
-                getattr(sys, name).flush()
+            self._outlet.flush(*self._written)
         self._written.clear()
 
     def close(self) -> None:
@@ -173,7 +172,7 @@ class OutputView:
             self._write("stderr", label, display.data["text/plain"] + "\n")
         elif display.kind == "clear":
             if self._shell:
-                self._shell.display_pub.clear_output(**display.metadata)
+                self._outlet.clear(**display.metadata)
                 self._live = {slot: live for slot, live in self._live.items() if slot[0] != "bar"}  # type: ignore[index]
                 self._on_clear()
         else:
@@ -206,13 +205,12 @@ class OutputView:
         return True
 
     def _publish(self, data: dict[str, Any], metadata: dict[str, Any], display_id: str, update: bool = False) -> None:
-        transient = {"display_id": display_id} if display_id else None
-        self._shell.display_pub.publish(data, metadata, transient=transient, update=update)
+        self._outlet.publish(data, metadata, display_id, update)
 
     def _write(self, stream: str, label: str, lines: str) -> None:
         if lines:
             prefix = f"[{label}] " if label else ""
-            getattr(sys, stream).write(prefix + lines[:-1].replace("\n", "\n" + prefix) + "\n")
+            self._outlet.write(stream, prefix + lines[:-1].replace("\n", "\n" + prefix) + "\n")
             self._written.add(stream)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,8 +13,11 @@ from nbddp._kernel.run.progress import Board
 from nbddp._kernel.run.run import Run
 from nbddp._kernel.variables import Transfer
 from nbddp._kernel.views.dashboard.schedule import Dashboard
+from nbddp._kernel.views.outlet import Outlet, lines_of
 from nbddp._kernel.views.output import OutputView
 from nbddp._kernel.views.stopping import Stopping
+
+_LAST_LINES = 12
 
 
 class Screen:
@@ -25,20 +30,36 @@ class Screen:
         self.board = Board()
         #: None in a terminal and in a script, which show only text.
         self.rich_shell = shell if hasattr(shell, "kernel") else None
+        self.outlet = Outlet(self.rich_shell)
         self._dashboard = None if quiet or shell is None else Dashboard(self.board, self.rich_shell is not None)
+        self._error: list[str] = []
 
     def __enter__(self) -> Screen:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(error)
+
+    def close(self, error: BaseException | None) -> None:
         board = self.board
-        if kind is None:
-            board.outcome = "done"
-        else:
-            board.outcome = "stopped" if issubclass(kind, KeyboardInterrupt) else "failed"
+        board.outcome = "done" if error is None else "stopped" if isinstance(error, KeyboardInterrupt) else "failed"
         board.ended, board.remark = time.monotonic(), ""
+        self._error = lines_of(error) if error else []
         if self._dashboard:
-            self._dashboard.close()
+            self._dashboard.close([*self.outlet.last_lines(_LAST_LINES), *self._error])
+
+    def detach(self, stop: Callable[[], None]) -> None:
+        """From here on it shows in this cell, whichever is running. Its dashboard has a stop button."""
+        if self._dashboard and self.rich_shell:
+            self._dashboard.detach(stop, functools.partial(self.outlet.publish, keep=False))
+        self.outlet.detach()
+
+    def show_again(self) -> None:
+        """In the cell that is running."""
+        (self._dashboard or Dashboard(self.board, self.rich_shell is not None)).show_again()
+        self.outlet.replay()
+        if self._error:
+            print("\n".join(self._error), file=sys.stderr, flush=True)
 
     def redraw(self, force: bool = False) -> None:
         if self._dashboard:
@@ -50,8 +71,8 @@ class Screen:
 
     def follow(self, run: Run, say: Callable[[str], None]) -> None:
         on_clear = self._dashboard.cleared if self._dashboard else lambda: None
-        self.output = output = OutputView(self.rich_shell, run.plan.ranks, run.plan.shown, on_clear)
-        stopping = Stopping(self.rich_shell is not None, say)
+        self.output = output = OutputView(self.outlet, run.plan.ranks, run.plan.shown, on_clear)
+        stopping = Stopping(self.outlet, say)
 
         def show(event: events.Event) -> None:
             match event:

@@ -18,10 +18,12 @@ def headline(pool: Pool) -> str:
 
 
 def describe(pool: Pool, variables: Variables) -> str:
-    lines = [headline(pool)]
+    lines, doing = [headline(pool)], "in a background run" if pool.busy else "idle"
     for rank in pool.ranks:
         assert pool.layout is not None
-        state = f"on {pool.node_of(rank).name}, pid {pool.pids[rank]}, idle" if rank in pool.alive else "to be replaced"
+        state = (
+            f"on {pool.node_of(rank).name}, pid {pool.pids[rank]}, {doing}" if rank in pool.alive else "to be replaced"
+        )
         lines.append(f"  rank {rank}  {pool.layout.device_of(rank)}  {state}")
     for title, names in (("Differ by rank", variables.differing()), ("Left on the ranks", variables.left_on_ranks())):
         if users := [name for name in names if not name.startswith("@")]:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import uuid
 from collections.abc import Callable, Mapping
 
-from IPython.display import display
-
 from nbddp._kernel.pool.wording import name_ranks
+from nbddp._kernel.views.outlet import Outlet
 
 #: Before this, the cell's end is itself the answer.
 _NOTICE_AFTER = 4.0
@@ -19,8 +18,8 @@ _COST = "ends the ranks at once, and loses what this cell has done on them"
 class Stopping:
     """Its line takes an output slot of its own, so that it shows without a dashboard too, and is wiped at the end."""
 
-    def __init__(self, rich: bool, say: Callable[[str], None]) -> None:
-        self._rich, self._say = rich, say
+    def __init__(self, outlet: Outlet, say: Callable[[str], None]) -> None:
+        self._outlet, self._say = outlet, say
         self._slot = ""
         self._shown = self._said = False
         self._seconds = self._worked = 0.0
@@ -41,12 +40,12 @@ class Stopping:
 
     def close(self) -> None:
         if self._slot:
-            display({"text/plain": ""}, raw=True, display_id=self._slot, update=True)
+            self._outlet.publish({"text/plain": ""}, {}, self._slot, update=True, keep=False)
 
     def _show(self, text: str) -> None:
         self._shown = True
-        if self._rich:
+        if self._outlet.shell:
             self._slot = uuid.uuid4().hex
-            display({"text/plain": text}, raw=True, display_id=self._slot)
+            self._outlet.publish({"text/plain": text}, {}, self._slot, keep=False)
         else:
             print(text, flush=True)

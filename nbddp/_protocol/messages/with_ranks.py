@@ -54,6 +54,15 @@ class Run(Message):
     lead: int = 0
     #: For a map: that of each rank's group of one.
     backend: str = ""
+    background: bool = False
+
+
+class Peek(Message):
+    """At any moment of a background run: copy a variable. `Returned` answers it, with segments as for `Fetch`."""
+
+    cell: int
+    name: str
+    first_segment: int
 
 
 class Forget(Message):
@@ -94,6 +103,12 @@ class Release(Message):
 
     cell: int
     action: Literal["go", "stop", "interrupt", "force"]
+
+
+class StopIsDue(Message):
+    """To ranks that are `Deferring`, in place of a stop: save a checkpoint at the next boundary, and defer no more."""
+
+    cell: int
 
 
 class Abort(Message):
@@ -192,6 +207,13 @@ class Need(Message):
 
     cell: int
     names: list[str]
+
+
+class Deferring(Message):
+    """A checkpoint asks that a stop wait this long for the next boundary between batches. With 0, no longer."""
+
+    cell: int
+    seconds: float
 
 
 class Held(Message):

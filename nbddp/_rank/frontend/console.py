@@ -9,6 +9,7 @@ import os
 import queue
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,7 @@ class Console(_host.Host):
         self.state: m.State = "starting"
         self.answers: queue.SimpleQueue[m.Answer] = queue.SimpleQueue()
         self.shown = threading.Semaphore(0)
+        self._deferred = 0.0
         self._pid: int | None = None
         self._asking = threading.RLock()
 
@@ -52,6 +54,7 @@ class Console(_host.Host):
     def begin(self, cell: int) -> None:
         self.cell = cell
         self._said.clear()
+        self._deferred, self.stop_is_due = 0.0, False
         self.answers = queue.SimpleQueue()
 
     def send(self, message: m.Message) -> None:
@@ -63,6 +66,20 @@ class Console(_host.Host):
             self._said.add(text)
             # The kernel drops a notice from a cell that has ended, but always says one from cell 0.
             self.send(m.Notice(m.printable(text), 0 if self.state in ("done", "failed") else self.cell))
+
+    def tell(self, text: str) -> None:
+        self.notice(text)
+
+    def defer_stops(self, seconds: float) -> None:
+        if seconds != self._deferred and not 0.8 * self._deferred < seconds < 1.2 * self._deferred:
+            self._deferred = seconds
+            self.send(m.Deferring(self.cell, seconds))
+
+    def stop_now(self) -> None:
+        """The kernel then ends the cell as it would have at once."""
+        self.defer_stops(0)
+        while True:
+            time.sleep(1)
 
     def notice_once(self, text: str) -> None:
         self.send(m.Notice(m.printable(text), once=True))

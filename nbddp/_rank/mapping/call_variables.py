@@ -13,17 +13,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from nbddp._compat.pytorch import cuda
-from nbddp._objects import refusals
 from nbddp._objects.buffers import blobs
 from nbddp._objects.patch import Patch
-from nbddp._objects.scan import Scan, source_texts
-from nbddp._objects.table import UNBOUND, Namespace, Table
+from nbddp._objects.scan import Scan
+from nbddp._objects.table import UNBOUND, Namespace
 from nbddp._process_state.libraries.following import PREFIX
 from nbddp._protocol.channel import File
-from nbddp._protocol.records import RESULT, Changes, Key, Kind, Record, encode_changes
+from nbddp._protocol.records import Key, Record
 from nbddp._rank.variable_sync import Variables
-
-_CODE = (Kind.CLASS, Kind.FUNCTION)
 
 
 class CallVariables(Variables):
@@ -36,7 +33,6 @@ class CallVariables(Variables):
         self._of_call: set[Key] = set()
         #: The rank's own values of the modules' attributes that the notebook's have replaced.
         self._replaced: dict[str, Any] = {}
-        self._epochs = itertools.count(1)
 
     @contextlib.contextmanager
     def in_place_of_own(self) -> Iterator[None]:
@@ -120,27 +116,3 @@ class CallVariables(Variables):
         for name in self.namespace.user_names():
             if name not in kept and not (name.startswith("__") and name.endswith("__")):
                 del self.namespace.variables[name]
-
-    def pack(self, value: Any, first_segment: int) -> tuple[bytes, dict[int, File]]:
-        """A result is a copy, but for the notebook's classes and functions, which go by their keys."""
-        table = Table(Namespace(self.namespace.variables), in_notebook=False)
-        for key, entry in self.table.entries.items():
-            if entry.record and entry.record.kind in _CODE and not entry.private:
-                table.put(key, entry)
-        table.namespace.set(RESULT, value)
-        scan = Scan(table, next(self._epochs))
-        scan.seen.update(table.entries)
-        scan.visit([RESULT], avoid=_OtherNames())
-        refusals.spread_failures(scan)
-        records = refusals.without_orphans(scan, scan.records) if scan.failures else scan.records
-        inline, rest = blobs.take_inline(scan.sources_of(records).values())
-        places, files = blobs.write_segments(rest, first_segment)
-        changes = Changes(list(records.items()), inline, places, sources=source_texts(records.values()))
-        self._modules.refresh()
-        changes.locations = self._modules.locations()
-        return encode_changes(changes), files
-
-
-class _OtherNames:
-    def __contains__(self, key: object) -> bool:
-        return isinstance(key, str) and key != RESULT

@@ -50,6 +50,13 @@ class Observer:
         self._wholes: set[Key] = set()
         self._partly: set[Key] = set()
         self._aliases: set[tuple[str, Key | None]] = set()
+        #: While a run is under way the ledger must stay as it is, so the notes only pile up.
+        self.is_held_back = False
+
+    @property
+    def written(self) -> set[Key]:
+        """The objects that the notes are of."""
+        return {*self._parts, *self._wholes}
 
     def watch(self, keys: Iterable[Key]) -> None:
         """Until `settle`, watch those of these objects that differ by rank."""
@@ -69,6 +76,9 @@ class Observer:
         for tensor, layout, version in self._versions.values():
             if copying.version_of(tensor) != version and _layout(tensor) == layout:
                 self._wholes.update(filter(None, (self.key_of(tensor), self._memory_of(tensor))))
+        self._versions.clear()
+        if self.is_held_back:
+            return
         for name in self.ledger.names_reaching(self._partly):
             self._say(f"the notebook wrote into part of `{name}`, so every rank now has all of rank 0's `{name}`.")
         for key, parts in self._parts.items():
@@ -80,7 +90,7 @@ class Observer:
         self.ledger.level(known)
         if self._names - known:
             self.forget(self._names - known)
-        for notes in (self._versions, self._names, self._parts, self._wholes, self._partly):
+        for notes in (self._names, self._parts, self._wholes, self._partly):
             notes.clear()
 
     def _point_out_aliases(self) -> None:

@@ -7,6 +7,7 @@ from rank 0's random state, and keeps its part.
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -75,9 +76,13 @@ class Reader:
         dealt = is_stream(self.loader) and self._per_rank and not self._cut_early
         return -(-length // self._ranks) if dealt else length
 
-    def start(self) -> tuple[Iterator[Part], str]:
-        """Begin a pass now, as `iter(loader)` would. Also returns a digest of any random state that was borrowed."""
+    def start(self, skip: int = 0, skipped: Callable[[], None] = lambda: None) -> tuple[Iterator[Part], str]:
+        """Begin a pass now, as `iter(loader)` would. Also returns a digest of any random state that was borrowed.
+
+        Only a stream loads the batches that it is to `skip`.
+        """
         if not is_stream(self.loader):
+            self._sampler.resume = (skip, skipped) if skip else None
             return self._indexed(iter(self.loader)), ""
         stream = Stream(self.loader)
         parts: Iterator[Part]
@@ -87,7 +92,7 @@ class Reader:
             parts = self._dealt(stream.checked(pytrees.fingerprint))
         else:
             parts = (self._cut(batch) for batch in stream.checked(pytrees.fingerprint))
-        return parts, stream.origin
+        return _after(parts, skip, skipped) if skip else parts, stream.origin
 
     def _indexed(self, batches: Iterator[Any]) -> Iterator[Part]:
         for batch in batches:
@@ -121,6 +126,12 @@ class Reader:
             )
         sizes = sample_order.split_sizes(total, self._ranks)
         return sizes, pytrees.take_rows(batch, total, sample_order.part_or_stand_in(sizes, self._rank))
+
+
+def _after(parts: Iterator[Part], skip: int, skipped: Callable[[], None]) -> Iterator[Part]:
+    deque(itertools.islice(parts, skip), 0)
+    skipped()
+    yield from parts
 
 
 class Stream:

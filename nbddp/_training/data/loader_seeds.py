@@ -35,6 +35,27 @@ def capture(*names: str) -> States:
     return {name: _ACCESS[name][0]() for name in names}
 
 
+def capture_all() -> States:
+    return capture(*CPU, "cuda") if world.device().type == "cuda" else capture(*CPU)
+
+
+def frozen(states: States) -> States:
+    """As tensors and plain values, for a checkpoint."""
+    inner = {name: np.asarray(part).tolist() for name, part in states["numpy"]["state"].items()}
+    return states | {"numpy": states["numpy"] | {"state": inner}}
+
+
+def thawed(states: States) -> States:
+    return {name: state.clone() if isinstance(state, torch.Tensor) else state for name, state in states.items()}
+
+
+def take_up(states: States) -> None:
+    """Go on from where an earlier process's loop had got to, in private streams if there are any."""
+    global _private_seed
+    restore(states)
+    _private_seed = torch.initial_seed()
+
+
 def restore(states: States) -> None:
     for name, state in states.items():
         _ACCESS[name][1](state)
@@ -55,7 +76,7 @@ def enter(loop: object, salt: object) -> None:
         return
     restore(_kept())
     on_gpu = world.device().type == "cuda"
-    _set_aside = capture(*CPU, "cuda") if on_gpu else capture(*CPU)
+    _set_aside = capture_all()
     _private_seed = diverge(world.rank(), salt)
     if on_gpu:  # every rank's has the same seed after a `torch.manual_seed`
         _cuda().manual_seed(_seed(_private_seed, _set_aside["cuda"]))

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -150,6 +150,8 @@ class RankBatches:
     def __init__(self, loader: DataLoader[Any], per_rank: bool) -> None:
         self._loader, self._per_rank = loader, per_rank
         self.sizes: deque[tuple[int, ...] | None] = deque()
+        #: For the next pass: how many items to pass over, and what to call then.
+        self.resume: tuple[int, Callable[[], None]] | None = None
         #: Batches that cannot simply be made larger are dealt out whole, one to each rank.
         self._whole = per_rank and type(outer_sampler(loader)) is not BatchSampler
 
@@ -162,7 +164,15 @@ class RankBatches:
         with loader_seeds.shared():
             source = iter(self._batches())
         agreed = in_agreement(source, root_sampler(self._loader))
-        return self._deal(agreed) if self._whole else self._split(agreed)
+        items = self._deal(agreed) if self._whole else self._split(agreed)
+        return self._resumed(items) if self.resume else items
+
+    def _resumed(self, items: Iterator[Any]) -> Iterator[Any]:
+        (count, then), self.resume = self.resume or (0, lambda: None), None
+        deque(itertools.islice(items, count), 0)
+        self.sizes.clear()
+        then()
+        yield from items
 
     def _batches(self) -> Any:
         """The loader's batches of indices over the whole dataset, for all ranks together."""

@@ -143,7 +143,8 @@ def _note(file: Any) -> None:
     if _excused or len(_written) >= _MOST_FILES or not isinstance(file, str | os.PathLike):
         return
     name = os.fsdecode(file)
-    if naming.active("same_file") and not name.endswith(".lock") and _is_named_by_user(name) and os.path.isfile(name):
+    is_active = naming.active("same_file", 1 if world.is_alone() else 2)  # the calls of a map share the disk too
+    if is_active and not name.endswith(".lock") and _is_named_by_user(name) and os.path.isfile(name):
         _written.setdefault(os.path.realpath(name), name)
 
 

@@ -1,6 +1,6 @@
 """When the dashboard of a cell appears, changes and becomes static. Runs in the kernel.
 
-It takes one output slot, none for a cell that ends at once, and leaves no widget model behind. At any number of ranks
+It takes one output slot, none for a cell that ends at once, and leaves few widget models behind. At any number of ranks
 it sends at most five messages a second between opening and closing, and fewer when drawing is slow or large.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from IPython.display import display
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from nbddp._kernel.views.dashboard.widget import Widget
 
 _DELAY = 0.4
+#: No page is saved and loaded again in less time.
+_TO_RELOAD = 3.0
 _SHORTEST_GAP, _LONGEST_GAP = 0.5, 2.0
 #: The ranks' recent output is the largest pane, and mostly hidden.
 _OUTPUTS_GAP = 1.0
@@ -49,6 +51,7 @@ class Dashboard:
         self._plain_due = board.started + _FIRST_PLAIN_GAP
         self._may_return = self._outputs_due = board.started
         self._begun = self._closed = False
+        self._publish: Callable[..., None] | None = None
 
     def refresh(self, force: bool = False) -> None:
         """Cheap to call often. `force` draws now, as before a prompt that will block the kernel."""
@@ -74,7 +77,23 @@ class Dashboard:
         """The cell's output was cleared, and the dashboard with it."""
         self._slot = None
 
-    def close(self) -> None:
+    def detach(self, stop: Callable[[], None], publish: Callable[..., None]) -> None:
+        self.refresh(force=True)
+        self._publish = publish
+        if self._widget:
+            self._widget.add_stop_button(stop)
+
+    def show_again(self) -> None:
+        parts = self._board, self._pace.overall(), self._metrics
+        if self._widget and not self._closed:
+            display({**self._widget.bundle(), "text/plain": summary.text(*parts)}, raw=True)
+        elif self._rich:
+            display({"text/html": summary.html(*parts), "text/plain": summary.text(*parts)}, raw=True)
+        else:
+            print(summary.text(*parts), flush=True)
+
+    def close(self, last_lines: Sequence[str] = ()) -> None:
+        """A page that was reloaded has lost this cell's outputs, but finds the widget again. So that has the end too."""
         if self._closed:
             return
         self._closed = True
@@ -86,9 +105,12 @@ class Dashboard:
                 else:
                     print(summary.text(*parts), flush=True)
         finally:
-            if self._widget:
+            if self._widget and (self._publish or self._clock() - self._board.started >= _TO_RELOAD):
+                parts = self._board, self._pace.overall(), self._metrics
+                self._widget.retire(summary.html(*parts) + summary.ending(last_lines))
+            elif self._widget:
                 self._widget.close()
-                self._widget = None
+            self._widget = None
 
     def _draw(self, now: float, force: bool) -> None:
         began = time.thread_time()
@@ -113,4 +135,7 @@ class Dashboard:
     def _show(self, bundle: dict[str, Any]) -> None:
         replace = self._slot is not None
         self._slot = self._slot or uuid.uuid4().hex
-        display(bundle, raw=True, display_id=self._slot, update=replace)
+        if self._publish:
+            self._publish(bundle, {}, self._slot, replace)
+        else:
+            display(bundle, raw=True, display_id=self._slot, update=replace)

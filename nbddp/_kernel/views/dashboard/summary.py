@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import resources
 
 from nbddp._kernel.pool.wording import name_ranks
@@ -41,6 +41,11 @@ def html(board: Board, slow: Verdict, metrics: Metrics) -> str:
         f"<summary>{rank_table.title(board, formatting.pool(board))}</summary>{_table(board, slow)}</details>"
         f"{rank_table.remark(slow.sentence(past=True))}{curves}</div>"
     )
+
+
+def ending(lines: Sequence[str]) -> str:
+    shown = "\n".join(escaped(re.sub(r"\x1b\[[0-9;]*m", "", line), 400) for line in lines[-80:])
+    return f'<pre style="white-space:pre-wrap;line-height:1.3">{shown}</pre>' if lines else ""
 
 
 def text(board: Board, slow: Verdict, metrics: Metrics) -> str:

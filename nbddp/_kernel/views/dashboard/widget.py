@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets
 
 from nbddp._compat.kernel_shell import css_classes
 from nbddp._kernel.views.dashboard.summary import stylesheet
+
+_MOST_RETIRED = 8
+_retired: list[Widget] = []
 
 
 class Widget:
@@ -39,6 +42,28 @@ class Widget:
             return 0
         pane.value = value
         return len(value.encode())
+
+    def add_stop_button(self, stop: Callable[[], None]) -> None:
+        button = ipywidgets.Button(description="Stop", layout=self._root.layout, **css_classes("nbddp-stop"))
+        button.on_click(lambda _: stop())
+        self._models += [button, button.style]
+        self._root.children = [button, *self._root.children]
+
+    def retire(self, html: str) -> None:
+        """It shows only this from now on, for as long as it is among the latest few."""
+        root, pane = self._root, self._panes["frame"]
+        with root.hold_sync():
+            root.remove_class("nbddp-live")
+            root.children = [pane]
+        pane.value = html
+        kept = [root, pane, root.layout, pane.style]
+        for model in self._models:
+            if model not in kept:
+                model.close()
+        self._models = kept
+        _retired.append(self)
+        if len(_retired) > _MOST_RETIRED:
+            _retired.pop(0).close()
 
     def close(self) -> None:
         for model in self._models:

@@ -1,0 +1,1 @@
+"""`nbddp.checkpoint`. `resumable` follows the loop, `contents` knows the objects, and `folder` the files."""
