@@ -31,6 +31,8 @@ def text_of(kind, content):
 class Cell:
     status: str = ""
     ename: str = ""
+    #: The id of the message that ran it.
+    request: str = ""
     #: Streams, displays, prompts and the traceback, in order.
     text: str = ""
     seconds: float = 0.0
@@ -72,7 +74,7 @@ class Notebook:
         if interrupt_on:
             triggers[interrupt_on] = self.manager.interrupt_kernel
         cell, began = Cell(), time.monotonic()
-        request = self.client.execute(
+        request = cell.request = self.client.execute(
             textwrap.dedent(code).strip("\n"), allow_stdin=answers is not None, stop_on_error=False
         )
         while True:

@@ -1,4 +1,4 @@
-"""`launch`, `map`, `peek` and `per_rank`, and the one session that they share with the magics. It is made at first use."""
+"""`launch`, `map`, `peek` and `per_rank`, and the session that they share with the magics, made at first use."""
 
 from __future__ import annotations
 

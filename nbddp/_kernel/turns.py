@@ -1,4 +1,4 @@
-"""Whose turn it is with the pool. A background run's thread has it for hours, and so lets others in between its steps."""
+"""Whose turn it is with the pool. A background run's thread has it for hours, and lets others in between its steps."""
 
 from __future__ import annotations
 

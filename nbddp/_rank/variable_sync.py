@@ -49,9 +49,9 @@ class Variables:
         self._sources: dict[bytes, blobs.Source] = {}
         self.releasing = Releasing(self.table)
         self._epoch = self._supplies = 0
-        self._epochs = itertools.count(1)  # for scans whose keys mean nothing afterwards
+        self.epochs = itertools.count(1)  # for scans whose keys mean nothing afterwards
         self._supplied: set[str] = set()
-        self._step_hooks: list[Any] = []
+        self.step_hooks: list[Any] = []
         self._strays = StrayWrites(self.table, ())
 
     def receive(self, data: bytes, files: Sequence[File], epoch: int) -> Patch:
@@ -94,7 +94,7 @@ class Variables:
     def begin(self, roots: Collection[str]) -> None:
         self._strays = StrayWrites(self.table, roots)
         self._supplies, self._supplied = 0, set()
-        self._before = self._identities()
+        self._before = self.identities()
         wrappers.wrapped_lately.clear()
         for wrapper in wrappers.live_wrappers():
             if id(wrapper) in self.table.keys:
@@ -103,9 +103,9 @@ class Variables:
                     wrappers.rewrap(wrapper)
         if cuda.on_gpu():
             self.releasing.begin_on_gpu()
-            self._follow_moves()
+            self.follow_moves()
 
-    def _identities(self) -> dict[str, int]:
+    def identities(self) -> dict[str, int]:
         variables = self.namespace.variables
         return dict(zip(variables, map(id, variables.values()), strict=True))
 
@@ -116,7 +116,7 @@ class Variables:
 
     def _rebound(self) -> set[str]:
         """The variables that the cell has bound or deleted. `_exit_code` is the shell's, set by each `!command`."""
-        names = {name for name, _ in self._before.items() ^ self._identities().items() if not self.is_untouched(name)}
+        names = {name for name, _ in self._before.items() ^ self.identities().items() if not self.is_untouched(name)}
         return {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
 
     def report(self, roots: Iterable[str], attributes: set[str], is_spoilt: Callable[[Any], bool]) -> bytes:
@@ -160,7 +160,7 @@ class Variables:
             if entry.record and entry.record.kind in (Kind.CLASS, Kind.FUNCTION) and not entry.private:
                 table.put(key, entry)
         table.namespace.set(RESULT, value)
-        scan = Scan(table, next(self._epochs))
+        scan = Scan(table, next(self.epochs))
         scan.seen.update(table.entries)
         scan.visit([RESULT], avoid=_OtherNames())
         refusals.spread_failures(scan)
@@ -215,9 +215,9 @@ class Variables:
         self._untidy = False
         cuda.release_cache()
 
-    def _follow_moves(self) -> None:
+    def follow_moves(self) -> None:
         """An optimizer from the notebook has its state on the CPU, though the cell may yet move its parameters."""
-        for handle in self._step_hooks:
+        for handle in self.step_hooks:
             handle.remove()
         known = {id(entry.obj) for entry in self.table.entries.values() if isinstance(entry.obj, torch.optim.Optimizer)}
 
@@ -227,7 +227,7 @@ class Variables:
                 mover: Any = types.SimpleNamespace(move=lambda t, device: setattr(t, "data", t.data.to(device)))
                 models.follow_parameters(optimizer, mover)
 
-        self._step_hooks = [register_optimizer_step_pre_hook(follow)] if known else []
+        self.step_hooks = [register_optimizer_step_pre_hook(follow)] if known else []
 
 
 class _OtherNames:

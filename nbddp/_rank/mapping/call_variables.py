@@ -43,7 +43,7 @@ class CallVariables(Variables):
         try:
             yield
         finally:
-            for handle in self._step_hooks:
+            for handle in self.step_hooks:
                 handle.remove()
             self.table.drop(list(self.table.entries))
             for name in variables.keys() - own.keys():
@@ -64,9 +64,9 @@ class CallVariables(Variables):
         self._of_call = set(records)
         records |= {key: record for key, record in self._records.items() if key not in self.table.entries}
         self._make(records, reader)
-        self._before = self._identities()
+        self._before = self.identities()
         if cuda.on_gpu():
-            self._follow_moves()
+            self.follow_moves()
 
     def supply(self, data: bytes, files: Sequence[File], names: Iterable[str]) -> None:
         changes, reader = self.unpack(data, files)
@@ -92,7 +92,7 @@ class CallVariables(Variables):
                 self.namespace.set(key, UNBOUND)
         table.drop(self._of_call)
         self._unbind_all_but(self._records)
-        scan = Scan(table, next(self._epochs))
+        scan = Scan(table, next(self.epochs))
         scan.visit(list(table.entries), only=table.entries)
         changed = [key for key, record in scan.records.items() if not record.same(table.entries[key].record)]
         if changed:

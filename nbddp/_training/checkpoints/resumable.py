@@ -256,14 +256,19 @@ class _Follower:
         own = differing, self._streams, loader_seeds.frozen(loader_seeds.capture_all()), of_passes
         per_rank, streams, in_loop, passes = zip(*exchange(CALLER, own), strict=True)
         if is_first:
-            saved = {"step": run.step, "epoch": run.epoch, "ranks": world.world_size(), "counter": counter}
-            saved |= {
+            saved = {
+                "step": run.step,
+                "epoch": run.epoch,
+                "ranks": world.world_size(),
+                "counter": counter,
                 "objects": objects,
                 "gradients": gradients,
                 "per_rank": list(per_rank),
                 "outlines": run._outlines(),
+                "streams": list(streams),
+                "in_loop": list(in_loop),
+                "loaders": self._of_loaders(passes),
             }
-            saved |= {"streams": list(streams), "in_loop": list(in_loop), "loaders": self._of_loaders(passes)}
             folder.write(run.path, saved, run._keep)
         self._saved = time.monotonic()
         if stop:

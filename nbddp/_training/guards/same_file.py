@@ -27,6 +27,7 @@ from nbddp import _host
 from nbddp._compat.import_hooks import when_imported
 from nbddp._compat.patching import around
 from nbddp._objects.origins import is_library_file
+from nbddp._training import world
 from nbddp._training.guards import naming
 
 _EVIDENCE = "@files"

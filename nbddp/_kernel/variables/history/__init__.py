@@ -1,1 +1,1 @@
-"""Where a run and the notebook's plain cells have both had a go at the variables: after a background run, and in undo."""
+"""Where a run and the notebook's plain cells have both changed variables: after a background run, and in undo."""

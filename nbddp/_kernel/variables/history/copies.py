@@ -44,8 +44,8 @@ def from_rank(side: NotebookSide, name: str, rank: int, cell: int) -> Any:
             answers.append(event.message)
             for number in event.message.segments:
                 node.link.send(m.GetSegment(number))
-        elif isinstance(event.message, m.Segment) and answers and event.message.number in answers[0].segments:
-            files[event.message.number] = event.files[0]
+        elif isinstance(event.message, m.Segment) and answers and event.message.id in answers[0].segments:
+            files[event.message.id] = event.files[0]
 
     pool.nodes.listeners.append(hear)
     try:

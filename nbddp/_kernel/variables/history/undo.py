@@ -91,11 +91,10 @@ class Undo:
             ledger.restore(key, self.before.get(key) or self._let_go[key])
         unshared = keys & self._unshared.keys()
         side.fall_behind((keys & self.before.keys()) - unshared)
-        for name in map(str, unshared):
+        for name in self._unshared.keys() & unshared:
             side.namespace.set(name, self._unshared[name])
-        side.forget(
-            [str(name) for name in unshared if not ledger.is_apart(name) or self._unshared[name] is not UNBOUND]
-        )
+        names = self._unshared.keys() & unshared
+        side.forget([name for name in names if not ledger.is_apart(name) or self._unshared[name] is not UNBOUND])
         side.pull(keys & side.behind)
         self.drop()
         side.collect()

@@ -93,7 +93,7 @@ class Dashboard:
             print(summary.text(*parts), flush=True)
 
     def close(self, last_lines: Sequence[str] = ()) -> None:
-        """A page that was reloaded has lost this cell's outputs, but finds the widget again. So that has the end too."""
+        """A reloaded page has lost this cell's outputs, but finds the widget again. So that has the end too."""
         if self._closed:
             return
         self._closed = True
