@@ -36,7 +36,7 @@ def test_a_blocking_cell_shows_its_end_after_a_reload(lab):
 
 
 def test_after_a_restart_no_dashboard_claims_to_be_running(lab):
-    notebook = lab(COUNTING)
+    notebook = lab(COUNTING, "6 * 7")
     output = notebook.run(1)
     expect(output.locator(".nbddp-layer > .nbddp-row").first).to_be_visible()
     notebook.page.locator(".jp-NotebookPanel-toolbar [data-command='notebook:restart-kernel']").click()
@@ -44,3 +44,4 @@ def test_after_a_restart_no_dashboard_claims_to_be_running(lab):
     expect(output.locator(".nbddp-row:visible")).to_have_count(0)
     icons = "all => all.map(e => getComputedStyle(e, '::before')).filter(s => s.content != 'none' && /awesome/i.test(s.fontFamily) && s.display != 'none').length"  # noqa: E501
     assert output.locator("*").evaluate_all(icons) == 0
+    expect(notebook.run(2)).to_contain_text("42")

@@ -183,6 +183,27 @@ def test_a_lost_supervisor_is_replaced_alone(nb, site, on_beta):
     assert [rank for rank, pid in enumerate(nb.on_ranks("os.getpid()")) if pid != pids[rank]] == on_beta
 
 
+def test_long_runs(nb, on_beta, tmp_path):
+    nb.run("count = torch.zeros(1_000_000)")
+    nb.run(f"""
+        %%ddp --background
+        batches = nbddp.prepare(torch.utils.data.DataLoader(range(8), 4))
+        run = nbddp.checkpoint({str(tmp_path)!r}, {{"count": count, "batches": batches}})
+        for _ in run.epochs(1):
+            for _ in batches: count += 1
+        while True: time.sleep(0.01)
+    """)
+    nb.run(f"while nbddp.peek('count', rank={on_beta[0]}).min() < 2: time.sleep(0.05)")
+    nb.attempt("%ddp cancel")
+    nb.run("%ddp undo")
+    assert nb.on_ranks("count.max().item()") == [0] * 4
+    nb.run(
+        f"%%ddp\nnbddp.checkpoint({str(tmp_path)!r}, dict(count=count, batches=nbddp.prepare(torch.utils.data.DataLoader(range(8), 4))))"
+    )
+    assert nb.on_ranks("count.min().item()") == [2] * 4
+    assert nb.value("nbddp.map(lambda k: k * count[0].item() * nbddp.world_size(), range(6))") == [0, 2, 4, 6, 8, 10]
+
+
 def test_stop_leaves_nothing_behind(running, nb, site):
     nb.run("%%ddp --no-return\nlast = torch.arange(1 << 20) + rank")
     nb.run("%ddp stop")
@@ -225,24 +246,3 @@ def test_nodes_end_their_ranks_when_the_kernel_dies(nb, site):
     assert site.beta.of_the_pool()
     os.kill(nb.pid, 9)
     wait_until(lambda: not site.alpha.of_the_pool() and not site.beta.of_the_pool(), 60)
-
-
-def test_long_runs(nb, on_beta, tmp_path):
-    nb.run("count = torch.zeros(1_000_000)")
-    nb.run(f"""
-        %%ddp --background
-        batches = nbddp.prepare(torch.utils.data.DataLoader(range(8), 4))
-        run = nbddp.checkpoint({str(tmp_path)!r}, {{"count": count, "batches": batches}})
-        for _ in run.epochs(1):
-            for _ in batches: count += 1
-        while True: time.sleep(0.01)
-    """)
-    nb.run(f"while nbddp.peek('count', rank={on_beta[0]}).min() < 2: time.sleep(0.05)")
-    nb.attempt("%ddp cancel")
-    nb.run("%ddp undo")
-    assert nb.on_ranks("count.max().item()") == [0] * 4
-    nb.run(
-        f"%%ddp\nnbddp.checkpoint({str(tmp_path)!r}, dict(count=count, batches=nbddp.prepare(torch.utils.data.DataLoader(range(8), 4))))"
-    )
-    assert nb.on_ranks("count.min().item()") == [2] * 4
-    assert nb.value("nbddp.map(lambda k: k * count[0].item() * nbddp.world_size(), range(6))") == [0, 2, 4, 6, 8, 10]

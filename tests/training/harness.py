@@ -18,9 +18,9 @@ DEADLINE = 120
 
 
 class RecordingHost(_host.Host):
-    device = "cpu"
-
     def __init__(self, active):
+        super().__init__()
+        self.device = "cpu"
         self.guards, self.notices, self.offers = frozenset(active), [], {}
 
     def notice(self, text):
