@@ -10,6 +10,7 @@ from nbddp._kernel.doctor import feature_checks
 FRAMEWORKS = (
     "accelerate",
     "transformers",
+    "trl",
     "lightning",
     "pytorch_lightning",
     "lightning_fabric",
