@@ -36,6 +36,8 @@ class CellOptions(PoolOptions):
     compare: bool = False
     quiet: bool = False
     background: bool = False
+    profile: bool = False
+    detect_nan: bool = False
 
 
 def checked_nprocs(value: object) -> int:
@@ -110,6 +112,8 @@ def cell_parser() -> Parser:
     for flag, meaning in {
         "--background": "leave the notebook free; see %%ddp wait, %%ddp cancel and nbddp.peek",
         "--pdb": "open the post-mortem debugger on failure",
+        "--profile": "show where a step's time goes, with a verdict and a trace",
+        "--detect-nan": "fail at the first NaN, forward or backward (slower)",
         "--strict": "check every collective's kind and shapes across ranks (slower)",
         "--no-return": "leave the results on the ranks until something asks for them",
         "--compare": "run on one rank and on the pool from the same start; report; keep neither",
@@ -137,6 +141,8 @@ def parse_cell_line(line: str) -> CellOptions:
     options.show_given = "--show" in line
     if options.compare and (options.on is not None or options.no_return):
         raise NbddpError("--compare runs on all ranks and keeps nothing, so it takes neither --on nor --no-return.")
+    if options.profile and (options.compare or options.detect_nan):
+        raise NbddpError("--profile takes neither --compare nor --detect-nan, which change what it would measure.")
     if options.background and (options.compare or options.pdb):
         raise NbddpError("--background takes neither --compare nor --pdb. After a failure, use `%ddp debug`.")
     return options

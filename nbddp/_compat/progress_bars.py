@@ -28,7 +28,7 @@ ONE_LINE = Feature(
 
 def install(prefix: str) -> None:
     """`prefix` begins each line of a bar that is still moving."""
-    replacements: list[Any] = [functools.partial(_display, prefix), _close, _clear]
+    replacements: list[Any] = [functools.partial(_display, prefix), functools.partial(_close, prefix), _clear]
     when_imported("tqdm.std", lambda _: ONE_LINE.install(dict(zip(ONE_LINE.needs, replacements, strict=True))))
     when_imported("tqdm.notebook", _adapt_notebook)
 
@@ -63,12 +63,16 @@ def _display(prefix: str, original: Any, bar: Any, msg: str | None = None, pos: 
     if not _on_console(bar):
         return vars(bar).get("_nbddp_closing") or original(bar, msg, pos)
     _open[abs(bar.pos)] = bar
-    line = "  ▸  ".join(_text(each) for _, each in sorted(_open.items()))
-    os.write(2, f"{prefix}{line[:900]}\n".encode(errors="replace"))  # one write, so that it arrives whole
+    _draw(prefix)
     return True
 
 
-def _close(original: Any, bar: Any) -> None:
+def _draw(prefix: str) -> None:
+    line = "  ▸  ".join(_text(each) for _, each in sorted(_open.items()))
+    os.write(2, f"{prefix}{line[:900]}\n".encode(errors="replace"))  # one write, so that it arrives whole
+
+
+def _close(prefix: str, original: Any, bar: Any) -> None:
     if getattr(bar, "disable", True) or not _on_console(bar):
         original(bar)
         return
@@ -78,9 +82,11 @@ def _close(original: Any, bar: Any) -> None:
     bar.fp = stream
     if shown:
         del _open[depth]
-        if bar.leave or (bar.leave is None and depth == 0):
-            with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError):
+            if bar.leave or (bar.leave is None and depth == 0):
                 sys.stderr.write(f"\r{_text(bar)}\n")
+            else:
+                _draw(prefix)
 
 
 def _clear(original: Any, bar: Any, nolock: bool = False) -> None:

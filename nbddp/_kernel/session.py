@@ -26,6 +26,8 @@ from nbddp._kernel.pool.nodes import Nodes
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.pool.torch_import import EarlyImport
 from nbddp._kernel.pool.wording import spans
+from nbddp._kernel.relays.rank_widgets import RankWidgets
+from nbddp._kernel.relays.visual_debugger import VisualDebugger
 from nbddp._kernel.run.progress import Row
 from nbddp._kernel.run.run import Plan, Result, Run
 from nbddp._kernel.settings import Settings
@@ -60,6 +62,7 @@ class Session:
         self.variables = Variables(namespace, self.pool)
         self.surroundings = Surroundings()
         self._ranks = Lifecycle(self.pool, self.variables, self.surroundings)
+        self.visual_debugger, self._widgets = VisualDebugger(shell, self.pool.tell), RankWidgets(self.pool.tell)
         #: Another thread's `launch` waits its turn.
         self.turn = Turn(self.nodes.wake)
         #: The run that goes on beside the notebook, until its results are in; and then what it would have raised.
@@ -227,6 +230,7 @@ class Session:
         if not options.show_given:
             shown = parse_ranks(settings.show)
         order.guards, order.strict = settings.active_guards(), options.strict or settings.strict
+        order.profile, order.detect_nan = options.profile, options.detect_nan
         order.attributes = sorted(inputs.names.attributes)
         if len(ranks) == 1 < layout.size:
             order.provided["alone"] = ""
@@ -245,6 +249,10 @@ class Session:
     def begin(self, plan: Plan, screen: Screen) -> Run:
         """The ranks are running when this returns. Somebody must `drive` the run, and then `finish` it."""
         run = Run(next(self._run_numbers), plan, self._ranks, screen.board)
+        if screen.rich_shell:
+            plan.order.widgets = min(plan.shown, default=None)
+            run.listeners.append(self._widgets.hear)
+            self.visual_debugger.follow(run)
         screen.follow(run, self.say)
         if plan.order.mode != "debug":
             self.last_screen, self.unraised = screen, None
@@ -299,7 +307,10 @@ class Session:
                     why = f"only {spans(self.post_mortems)} can be debugged"
                 raise NbddpError(f"There is no failure to debug{where}: {why}.")
             if self.can_ask():
-                self.run(m.Run(0, "debug"), Names(), CellOptions(on=[rank], quiet=True))
+                with self.showing(quiet=True) as screen:
+                    plan = self.prepare(m.Run(0, "debug"), Names(), CellOptions(on=sorted(self.post_mortems)), screen)
+                    plan.post_mortem_on = rank
+                    self.wait_for(plan, screen)
             else:
                 self.say("the debugger was not opened, because this front end cannot take input.")
 

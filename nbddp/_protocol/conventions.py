@@ -13,6 +13,8 @@ INSIST = signal.SIGRTMIN + 3 if hasattr(signal, "SIGRTMIN") else getattr(signal,
 NUDGE = signal.SIGRTMIN + 4 if hasattr(signal, "SIGRTMIN") else getattr(signal, "SIGURG", signal.SIGTERM)
 #: Starts a line of a rank's output that is the present form of a progress bar.
 LIVE_BAR = "\x1ebar\x1e"
+#: The type of a display that shows a widget.
+WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 #: The magics that a rank has. The others act on the notebook itself, or on what only the kernel has.
 RANK_MAGICS = ("run", "time", "timeit", "prun", "env", "set_env", "cd", "pwd", "matplotlib", "pinfo", "pinfo2", "sx")
 

@@ -38,9 +38,12 @@ from nbddp._rank.distributed.process_groups import Groups
 from nbddp._rank.frontend import tracebacks
 from nbddp._rank.frontend.console import Console, flush_streams
 from nbddp._rank.frontend.debugger import Debugger, Quit
+from nbddp._rank.frontend.live_widgets import LiveWidgets
 from nbddp._rank.frontend.shell import plain
 from nbddp._rank.gpu.rescue import Rescue
 from nbddp._rank.heartbeat import Heartbeat
+from nbddp._rank.insight import nan_search, step_timer
+from nbddp._rank.insight.visual_session import VisualSession
 from nbddp._rank.interrupts import Interrupts, involves
 from nbddp._rank.mapping.call_runner import CallRunner
 from nbddp._rank.steering import Steering
@@ -64,6 +67,8 @@ class CellRunner:
     steering: Steering
     debugger: Debugger
     calls: CallRunner
+    visual: VisualSession
+    widgets: LiveWidgets
 
     def __post_init__(self) -> None:
         self._process_state = RankProcessState(self.spec.rank)
@@ -157,7 +162,14 @@ class CellRunner:
         self._grad_enabled = torch.is_grad_enabled()
         self.interrupts.allow(order.cell)
         namespace = self.variables.namespace
-        with compare_meter.measured(namespace, order.roots) if order.measure else contextlib.nullcontext():
+        with contextlib.ExitStack() as watching:
+            self.widgets.begin(order.widgets == self.spec.rank)
+            if order.measure:
+                watching.enter_context(compare_meter.measured(namespace, order.roots))
+            if order.detect_nan:
+                watching.enter_context(nan_search.searching())
+            if order.debug and order.lead == self.spec.rank:
+                watching.enter_context(self.visual.attached(order.debug))
             value = self._evaluate(order)
             cuda.synchronize()
             wait_probe.finish_collectives()
@@ -177,6 +189,8 @@ class CellRunner:
         if order.strict:
             c10d.COLLECTIVE_HOOK.require()
             until_cell_ends.enter_context(c10d.before_collectives(Strict(order.cell, self.groups.store)))
+        if order.profile:
+            until_cell_ends.enter_context(step_timer.profiling(self.console))
         if order.threads:
             until_cell_ends.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(order.threads)

@@ -37,8 +37,10 @@ from nbddp._rank.distributed.process_groups import Groups
 from nbddp._rank.frontend import shell, tracebacks
 from nbddp._rank.frontend.console import Console
 from nbddp._rank.frontend.debugger import Debugger
+from nbddp._rank.frontend.live_widgets import LiveWidgets
 from nbddp._rank.frontend.peeking import Peeking
 from nbddp._rank.gpu.rescue import Rescue
+from nbddp._rank.insight.visual_session import VisualSession
 from nbddp._rank.interrupts import Interrupts
 from nbddp._rank.mapping.call_runner import CallRunner
 from nbddp._rank.on_demand import OnDemand
@@ -86,13 +88,13 @@ class Rank:
         debugger.install()
         ipython.display_pub.send = console.display
         ipython.user_ns["__getattr__"] = self._on_demand.main_getattr
+        self._visual, self._widgets = VisualSession(console), LiveWidgets(console, ipython.display_pub)
         self._link = link = Link(channel, self._on_message)  # all that `_on_message` uses must exist by here
         console.connect(link.send)
         self._peeking = Peeking(link, console, interrupts.on_main_thread, variables.pack_variable)
         calls = CallRunner(link, ipython, console, groups, interrupts, debugger, self._on_demand, self._orders)
-        self._runner = CellRunner(
-            spec, link, ipython, console, variables, groups, rescue, interrupts, steering, debugger, calls
-        )
+        parts = variables, groups, rescue, interrupts, steering, debugger, calls, self._visual, self._widgets
+        self._runner = CellRunner(spec, link, ipython, console, *parts)
 
     def serve(self) -> None:
         self._groups.export()
@@ -175,6 +177,10 @@ class Rank:
                     self._console.stop_is_due = cell == self._console.cell
                 case m.Peek():
                     self._peeking.begin(message)
+                case m.DebugProtocol():
+                    self._visual.hear(message)
+                case m.WidgetMessage():
+                    self._widgets.hear(message)
                 case m.Abort():
                     self._steering.abort()
                 case m.Run():

@@ -95,6 +95,30 @@ def backward_is_whole() -> bool:
     return bool(torch.autograd._is_checkpoint_valid())
 
 
+BACKWARD_CALLS = Feature(
+    "Timing the backward pass",
+    "torch",
+    "`--profile` counts it among the rest",
+    needs=["torch.autograd:backward", "torch.autograd:Variable._execution_engine.queue_callback"],
+)
+HOST_READS = Feature(
+    "Timing the host's waits for the GPU",
+    "torch",
+    "`--profile` does not name them",
+    needs=[f"torch:Tensor.{name}" for name in ("item", "tolist", "cpu", "__bool__", "__float__", "__int__")],
+)
+
+
+def is_profiling() -> bool:
+    """Two of torch's profilers cannot run at once."""
+    return bool(getattr(torch.autograd.profiler, "_is_profiler_enabled", False))
+
+
+def after_gradients(callback: Callable[[], None]) -> None:
+    """At the start of a backward pass. It is called before DDP waits for its buckets."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call back once the running backward pass is over, and DDP has finished its own work on it."""
     queue = torch.autograd.Variable._execution_engine.queue_callback

@@ -149,6 +149,15 @@ def event_now() -> Any:
     return event
 
 
+def timing_event() -> Any:
+    """None on the CPU, and during a capture."""
+    if not on_gpu() or _capturing:
+        return None
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
 @contextlib.contextmanager
 def on_side_stream() -> Iterator[None]:
     """For a side thread, to get past whatever the cell has queued."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,3 +40,15 @@ SAMPLER_PASSES = Feature(
 def patch_sampler(iterate: Callable[..., Iterator[Any]], set_epoch: Callable[..., None]) -> None:
     """Each is given the original method first."""
     SAMPLER_PASSES.install({_ITER: iterate, _SET_EPOCH: set_epoch})
+
+
+BATCHES = Feature(
+    "Timing a DataLoader",
+    "torch",
+    "`--profile` counts the wait for data among the rest",
+    needs=["torch.utils.data.dataloader:_BaseDataLoaderIter.__next__", "torch.utils.data:DataLoader.__iter__"],
+)
+
+
+def around_batches(replacement: Callable[..., Any]) -> contextlib.ExitStack:
+    return BATCHES.patched(dict.fromkeys(BATCHES.needs, replacement))

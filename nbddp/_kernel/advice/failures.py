@@ -10,7 +10,7 @@ from nbddp._errors import RankError
 from nbddp._kernel.advice import known_errors
 from nbddp._kernel.pool.wording import how_it_ended, name_ranks, signal_name
 from nbddp._kernel.run.deadlocks import Deadlock, Mismatch
-from nbddp._kernel.run.places import cell_of
+from nbddp._kernel.run.places import cell_of, with_cell_names
 from nbddp._kernel.run.run import Result
 from nbddp._kernel.run.state_machine import Machine
 from nbddp._objects.origins import is_library_file
@@ -101,7 +101,8 @@ def _traceback(failure: m.Failure) -> list[str]:
             "That was the direct cause of this:" if failure.explicit_cause else "While that was handled, this happened:"
         )
         lines = [*_traceback(failure.cause), "", link, ""]
-    return [*lines, *_frames(failure.frames), f"{_RED}{failure.type_name}{_PLAIN}: {failure.text}".removesuffix(": ")]
+    text = with_cell_names(failure.text)
+    return [*lines, *_frames(failure.frames), f"{_RED}{failure.type_name}{_PLAIN}: {text}".removesuffix(": ")]
 
 
 def likeness(fault: m.Failure | m.Exited) -> object:

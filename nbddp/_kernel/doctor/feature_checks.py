@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nbddp._compat import features
+from nbddp._compat.debug_protocol import undebugged
 from nbddp._kernel.doctor.machine_checks import Finding
 from nbddp._protocol.conventions import python_command
 
@@ -39,6 +40,7 @@ def findings() -> Iterator[Finding]:
         yield Finding("note", "features", notice, f"Upgrade nbddp, or install an earlier release of {library}.")
 
 
+@undebugged()
 def _run_child(answer: Path) -> str:
     """Why it gave no answer. Empty if it did."""
     try:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import ast
 import builtins
 import re
+import sys
 import textwrap
+import traceback
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -52,9 +54,12 @@ def read(shell: Any, cell: str) -> Source:
     if shell.input_transformers_post or not _is_python(text):  # IPython's tokenizer takes a millisecond
         text = shell.transform_cell(text)
     known = kernel_shell.cell_numbers(shell) or {}
-    number = next(reversed(known.values()), shell.execution_count)
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    typed = next((file for file in files if file in known), "")
+    number = known.get(typed, shell.execution_count)
     file = shell.compile.cache(text, number)
     _numbers[file] = number
+    places.as_typed.update({file: typed} if typed else {})
     try:
         tree = ast.parse(text, file)
         compile(tree, file, "exec", shell.compile.flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)

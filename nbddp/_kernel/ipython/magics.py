@@ -25,7 +25,7 @@ from nbddp._integrations.trackers.delivery import Courier
 from nbddp._kernel import api
 from nbddp._kernel.advice import after_plain_cells
 from nbddp._kernel.background import Background
-from nbddp._kernel.ipython import cell_source, cluster_options, plain_cells
+from nbddp._kernel.ipython import cell_source, cluster_options, editor_help, plain_cells
 from nbddp._kernel.run import places
 from nbddp._kernel.session import Session
 from nbddp._kernel.settings import Settings
@@ -311,6 +311,8 @@ def load(shell: Any) -> None:
     for event, callback in (("pre_run_cell", magics.before_cell), ("post_run_cell", magics.after_plain_cell)):
         shell.events.register(event, callback)
         magics.undo.callback(shell.events.unregister, event, callback)
+    magics.undo.callback(session.visual_debugger.install())
+    editor_help.install(shell, magics.undo)
     in_kernel.install()
     metrics.listeners.append(magics.forward_log)
     magics.undo.callback(metrics.listeners.remove, magics.forward_log)

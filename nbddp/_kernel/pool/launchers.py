@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from nbddp._compat.debug_protocol import undebugged
 from nbddp._protocol.channel import Channel, LocalChannel
 from nbddp._protocol.conventions import python_command
 
@@ -41,7 +42,7 @@ class LocalLauncher:
     def start(self, say: Callable[[str], None], kept: Collection[int] = ()) -> dict[int, Connection]:
         self.stop()
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, undebugged():
             # In a session of its own: Jupyter sends the stop button's SIGINT to the kernel's whole process group.
             self._process = subprocess.Popen(
                 python_command("nbddp._node.supervisor", theirs.fileno(), os.getpid()),

@@ -11,7 +11,7 @@ import queue
 import shutil
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from nbddp import _debug_log, _host
@@ -25,7 +25,7 @@ from nbddp._protocol.channel import File, Link
 _log = logging.getLogger(__name__)
 
 #: They come several times a second, so they are not logged.
-_FREQUENT = (m.Output, m.Statuses, m.Display, m.Evidence, m.Arriving, m.Gauged, m.Held)
+_FREQUENT = (m.Output, m.Statuses, m.Display, m.Evidence, m.Arriving, m.Gauged, m.Held, m.WidgetMessage)
 
 
 class Node:
@@ -137,6 +137,9 @@ class Nodes:
     def next(self, timeout: float) -> Event | None:
         """None after the timeout, or at a press of the stop button."""
         return self._put_back.popleft() if self._put_back else self._take(timeout)
+
+    def put_back(self, events: Sequence[Event]) -> None:
+        self._put_back.extendleft(reversed(events))
 
     def _take(self, timeout: float) -> Event | None:
         try:

@@ -23,8 +23,16 @@ class Displayed:
 
 @dataclass(frozen=True)
 class DebuggerSaid:
-    rank: int
+    ranks: Sequence[int]
     text: str
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """What the run itself has no use for."""
+
+    rank: int
+    message: m.DebugProtocol | m.WidgetMessage | m.Profiled
 
 
 @dataclass(frozen=True)
@@ -61,5 +69,5 @@ class Ended:
     """The last event, however the run ended."""
 
 
-Event = Printed | Displayed | DebuggerSaid | Prompting | RankEnded | Stopping | Tick | Ended
+Event = Printed | Displayed | DebuggerSaid | Relayed | Prompting | RankEnded | Stopping | Tick | Ended
 Listener = Callable[[Event], None]

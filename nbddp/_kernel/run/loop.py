@@ -5,14 +5,16 @@ It runs on whichever thread calls it, and needs no signal. It returns once every
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from nbddp._integrations.trackers.delivery import Courier
-from nbddp._kernel.pool import nodes
+from nbddp._kernel.pool.nodes import Event
 from nbddp._kernel.pool.pool import Pool
 from nbddp._kernel.run import events, long_waits
 from nbddp._kernel.run.curves import Curves
@@ -36,7 +38,7 @@ class Steward(Protocol):
 
     def begin(self) -> None: ...
 
-    def take(self, event: nodes.Event) -> bool:
+    def take(self, event: Event) -> bool:
         """Sees each event first, and returns whether the run is to be spared it."""
 
 
@@ -59,9 +61,10 @@ class Loop:
         supply: Callable[[int, list[str]], None],
         can_ask: bool,
         trackers: Courier,
+        post_mortem_on: int | None = None,
     ) -> None:
         self._pool, self._machine, self._board, self._emit, self._supply = pool, machine, board, emit, supply
-        self._prompts = Prompts(pool, machine, can_ask, emit)
+        self._prompts = Prompts(pool, machine, can_ask, emit, post_mortem_on)
         self._trackers, self._deferral = trackers, Deferral(machine.ranks)
         self._waits = long_waits.LongWaits()
         self._said_who_waits = False
@@ -84,7 +87,9 @@ class Loop:
             event = pool.nodes.next(_WHILE_ENDING if machine.reason else sleep)
             if event and not (steward and steward.take(event)):
                 self._take(event, time.monotonic())
-            now = time.monotonic()
+            before, now = now, time.monotonic()
+            if any(status.state == "breakpoint" for status in machine.statuses.values()):
+                self._leave_out(now - before)
             if event and not isinstance(event.message, m.Statuses):
                 stirred = now
             self._press(take_presses(), now)
@@ -96,6 +101,7 @@ class Loop:
             self._emit(events.Tick(now, reported=event is not None and isinstance(event.message, m.Report)))
             if pool.nodes.is_quiet and (question := self._prompts.next_question()):  # after all that was printed
                 self._ask(*question, attendant)
+                now = time.monotonic()
         self._forward_curves(over=True)
         self._trackers.finish(take_presses)
 
@@ -137,12 +143,19 @@ class Loop:
         self._board.rows[rank].state = "breakpoint" if ask.kind == "debugger" else "input"
         if not self._unanswered_since:
             self._emit(events.Prompting())
+
+        def prompt() -> None:
+            prompts.introduce(rank, ask)
+            with self._kept_current():
+                answer = prompts.ask(rank, ask)
+            prompts.answer(rank, ask, answer)
+
         answered = True
         if attendant:
-            answered = attendant.is_there() and attendant.attend(lambda: prompts.ask(rank, ask))
+            answered = attendant.is_there() and attendant.attend(prompt)
         else:
             try:
-                prompts.ask(rank, ask)
+                prompt()
             except KeyboardInterrupt:
                 self._machine.press(time.monotonic())
         if not answered:
@@ -150,11 +163,40 @@ class Loop:
             what = "at a breakpoint" if ask.kind == "debugger" else "for input"
             self._pool.nodes.say(f"rank {rank} waits {what}. `%ddp wait` opens its prompt.")
         self._unanswered_since = None if answered else time.monotonic()
-        if self._machine.deadline is not None:  # the time at a prompt is the user's
-            self._machine.deadline += time.monotonic() - began
+        self._leave_out(time.monotonic() - began)
+
+    def _leave_out(self, seconds: float) -> None:
+        """The time at a prompt or a breakpoint is the user's."""
+        if self._machine.deadline is not None:
+            self._machine.deadline += seconds
         self._waits.restart()
 
-    def _take(self, event: nodes.Event, now: float) -> None:
+    @contextlib.contextmanager
+    def _kept_current(self) -> Iterator[None]:
+        """While the input box holds this thread, another takes the ranks' statuses. All else waits."""
+        nodes, answered, later = self._pool.nodes, threading.Event(), list[Event]()
+
+        def take_statuses() -> None:
+            while not answered.is_set():
+                event = nodes.next(_WHILE_CALM)
+                if event and isinstance(event.message, m.Statuses):
+                    self._waits.restart()
+                    self._take(event, time.monotonic())
+                    self._emit(events.Tick(time.monotonic(), reported=False))
+                elif event:
+                    later.append(event)
+
+        thread = threading.Thread(target=take_statuses, name="nbddp-prompt", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            answered.set()
+            nodes.wake()
+            thread.join()
+            nodes.put_back(later)
+
+    def _take(self, event: Event, now: float) -> None:
         machine, message = self._machine, event.message
         if getattr(message, "cell", machine.cell) != machine.cell:  # a late one, of an earlier run
             return
@@ -192,6 +234,8 @@ class Loop:
                 self._trackers.hear(event.ranks[0], message)
             case m.Display():
                 self._emit(events.Displayed(event.ranks[0], message, now))
+            case m.DebugProtocol() | m.WidgetMessage() | m.Profiled():
+                self._emit(events.Relayed(event.ranks[0], message))
             case m.Need():
                 self._supply(event.ranks[0], message.names)
             case _:

@@ -48,6 +48,7 @@ class Plan:
     discard: bool = False
     #: For a post-mortem: what the failed cell reached, which its rank must keep as it was at the failure.
     frozen: Set[Key] = frozenset()
+    post_mortem_on: int | None = None
     #: Whether the front end can take input, and whether the notebook has `%autoreload` on.
     can_ask: bool = False
     autoreload: bool = False
@@ -112,7 +113,8 @@ class Run:
         """Block until every rank has reported or is gone. `take_presses` counts new presses of a stop button."""
         assert self.state == "running"
         # The run does not keep the loop: a cycle would keep the cell's inputs in memory until the next collection.
-        loop = Loop(self._pool, self._machine, self.board, self._emit, self._supply, self.plan.can_ask, self._trackers)
+        plan, parts = self.plan, (self._pool, self._machine, self.board, self._emit, self._supply)
+        loop = Loop(*parts, plan.can_ask, self._trackers, plan.post_mortem_on)
         try:
             loop.run(lambda: take_presses() + self._take_stops(), steward, attendant)
             self._result.curves, self._result.evidence = loop.curves.final(), loop.evidence

@@ -18,6 +18,7 @@ from typing import Any
 from nbddp._kernel.pool.wording import spans
 from nbddp._kernel.views.outlet import Outlet
 from nbddp._protocol import messages as m
+from nbddp._protocol.conventions import WIDGET_VIEW
 
 _WAIT_FOR_OTHERS = 0.5
 _UPDATE_EVERY = 0.1
@@ -78,7 +79,11 @@ class OutputView:
         self._seen[rank, content] += 1
         identity = (content, self._seen[rank, content])
         pending = self._displays.setdefault(identity, _Pending(display, identity, set(), now))
-        if pending.shown and display.kind == "display":  # its label named only the ranks that were in time
+        if WIDGET_VIEW in display.data and pending.shown:
+            pending = _Pending(display, identity, set(), now)
+        elif WIDGET_VIEW in display.data:  # the other ranks' have only its text
+            pending.display = display
+        elif pending.shown and display.kind == "display":  # its label named only the ranks that were in time
             self._queues[rank].append(("stdout", f"(the same display as rank {min(pending.ranks)}'s above)\n"))
         pending.ranks.add(rank)
         if display.display_id and display.kind == "display":  # the ranks' own ids for it are random
@@ -88,9 +93,9 @@ class OutputView:
             while len(table) > 4096:
                 table.pop(next(iter(table)))
 
-    def debugger_text(self, rank: int, text: str) -> None:
+    def debugger_text(self, ranks: Collection[int], text: str) -> None:
         if text.strip():
-            self._write("stdout", f"rank {rank}", text.rstrip("\n") + "\n")
+            self._write("stdout", f"rank{'s' * (len(ranks) > 1)} {spans(ranks)}", text.rstrip("\n") + "\n")
             self._outlet.flush("stdout")
 
     def ended(self, rank: int) -> None:
@@ -140,19 +145,19 @@ class OutputView:
         if not kind.startswith("bar"):
             self._write(kind, f"rank {rank}", text)
             return
-        for form in text.splitlines():
+        for form in text.splitlines() or [""]:  # an empty one has been closed, and is not to stay
             self._bar(rank, form, kind == "bar_done")
 
     def _bar(self, rank: int, text: str, done: bool) -> None:
         """The nth bar of every rank shares one output, which the lowest of them draws."""
         slot = ("bar", self._bars[rank])
         self._bars[rank] += done
-        live, data = self._live.get(slot), {"text/plain": f"[rank {rank}] {text}"}
+        live, data = self._live.get(slot), {"text/plain": text and f"[rank {rank}] {text}"}
         if self._shell is None:
             if done and self._live.setdefault(slot, _Live(rank)).owner == rank:
                 self._write("stderr", f"rank {rank}", text + "\n")
         elif live is None:
-            if self._may_publish():
+            if text and self._may_publish():
                 self._live[slot] = live = _Live(rank)
                 self._publish(data, {}, live.id)
         elif rank <= live.owner:
@@ -215,4 +220,4 @@ class OutputView:
 
 
 def _fingerprint(display: m.Display) -> str:
-    return _INCIDENTAL.sub("", json.dumps(display.data, sort_keys=True))
+    return _INCIDENTAL.sub("", json.dumps({**display.data, WIDGET_VIEW: None}, sort_keys=True))

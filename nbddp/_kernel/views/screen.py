@@ -12,10 +12,12 @@ from nbddp._kernel.run import events
 from nbddp._kernel.run.progress import Board
 from nbddp._kernel.run.run import Run
 from nbddp._kernel.variables import Transfer
+from nbddp._kernel.views import profile
 from nbddp._kernel.views.dashboard.schedule import Dashboard
 from nbddp._kernel.views.outlet import Outlet, lines_of
 from nbddp._kernel.views.output import OutputView
 from nbddp._kernel.views.stopping import Stopping
+from nbddp._protocol import messages as m
 
 _LAST_LINES = 12
 
@@ -72,7 +74,7 @@ class Screen:
     def follow(self, run: Run, say: Callable[[str], None]) -> None:
         on_clear = self._dashboard.cleared if self._dashboard else lambda: None
         self.output = output = OutputView(self.outlet, run.plan.ranks, run.plan.shown, on_clear)
-        stopping = Stopping(self.outlet, say)
+        stopping, profiles = Stopping(self.outlet, say), dict[int, m.Profiled]()
 
         def show(event: events.Event) -> None:
             match event:
@@ -84,8 +86,10 @@ class Screen:
                     output.lines(parts)
                 case events.Displayed(rank, display, now):
                     output.display(rank, display, now)
-                case events.DebuggerSaid(rank, text):
-                    output.debugger_text(rank, text)
+                case events.DebuggerSaid(ranks, text):
+                    output.debugger_text(ranks, text)
+                case events.Relayed(rank, m.Profiled() as report):
+                    profiles[rank] = report
                 case events.Prompting():
                     output.flush(None)
                     self.redraw(force=True)
@@ -96,5 +100,8 @@ class Screen:
                 case events.Ended():
                     output.close()
                     stopping.close()
+                    if profiles:
+                        profile.show(self.outlet, profiles, {rank: row.node for rank, row in self.board.rows.items()})
+                        profiles.clear()
 
         run.listeners.append(show)

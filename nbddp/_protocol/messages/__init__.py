@@ -10,6 +10,7 @@ from typing import Union
 
 import msgspec
 
+from nbddp._protocol.messages.of_insight import *  # noqa: F403
 from nbddp._protocol.messages.of_maps import *  # noqa: F403
 from nbddp._protocol.messages.parts import *  # noqa: F403
 from nbddp._protocol.messages.parts import Message as Message

@@ -55,6 +55,12 @@ class Run(Message):
     #: For a map: that of each rank's group of one.
     backend: str = ""
     background: bool = False
+    profile: bool = False
+    detect_nan: bool = False
+    #: For the lead, if the visual debugger is on: what to ask of debugpy first, as JSON.
+    debug: str = ""
+    #: The rank whose widgets the front end gets.
+    widgets: int | None = None
 
 
 class Peek(Message):
@@ -122,7 +128,7 @@ class Leave(Message):
 
 
 class Passable(Message):
-    """`owner` has the prompt for this breakpoint; other ranks pass it by. With no owner, all do."""
+    """The rank need not ask at this breakpoint again, unless it is `owner`. An empty place stands for all."""
 
     cell: int
     place: str
@@ -272,10 +278,13 @@ class AtBreakpoint(Message):
 
 
 class Ask(Message):
-    """At `input()` or the debugger's prompt; the rank waits for the `Answer`. The kind "text" asks nothing."""
+    """At `input()` or the debugger's prompt; the rank waits for the `Answer`. With "text", pdb has gone on."""
 
     cell: int
     prompt: str
     kind: Literal["input", "password", "debugger", "text"]
-    #: What the debugger printed since its last prompt.
+    #: What the debugger printed since its last prompt; and if that is a value for `ranks`, its digest.
     text: str = ""
+    digest: str = ""
+    #: How many frames up the debugger has moved.
+    depth: int = 0

@@ -98,8 +98,9 @@ class Console(_host.Host):
         self._send(m.Display(self.cell, kind, data, metadata, display_id))
         self.shown.acquire(timeout=5)  # or lines printed after it could overtake it
 
-    def ask(self, prompt: str, kind: Any, text: str = "") -> str:
-        answer = self.request(m.Ask(self.cell, m.printable(prompt), kind, m.printable(text)), kind == "debugger")
+    def ask(self, prompt: str, kind: Any, text: str = "", digest: str = "", depth: int = 0) -> str:
+        ask = m.Ask(self.cell, m.printable(prompt), kind, m.printable(text), digest, depth)
+        answer = self.request(ask, kind == "debugger")
         if answer.text is None:
             raise NoInput(answer.error)
         return answer.text

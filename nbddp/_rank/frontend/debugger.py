@@ -19,6 +19,7 @@ from nbddp._compat.pytorch.distributed import c10d
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
 from nbddp._rank.frontend.console import Console, NoInput
+from nbddp._training import pytrees
 
 
 class _Terminal:
@@ -28,7 +29,8 @@ class _Terminal:
 
     def __init__(self, console: Console, need: Callable[[list[str]], None]) -> None:
         self._console, self._need = console, need
-        self._text = ""
+        self._text = self.digest = ""
+        self.depth = 0
 
     def write(self, text: str) -> int:
         self._text = (self._text + text)[-200_000:]
@@ -44,15 +46,14 @@ class _Terminal:
         text, _, prompt = self._text.rpartition("\n")
         self._text = ""
         try:
-            line = self._console.ask(prompt, "debugger", text)
+            line = self._console.ask(prompt, "debugger", text, self.digest, self.depth)
         except NoInput:
             return "continue\n"
         self._need(re.findall(r"[^\W\d]\w*", line))  # the user may ask about variables that the cell never reads
         return line + "\n"
 
     def send_rest(self) -> None:
-        if text := self._text.strip():
-            self._console.send(m.Ask(self._console.cell, "", "text", m.printable(text)))
+        self._console.send(m.Ask(self._console.cell, "", "text", m.printable(self._text.strip())))
         self._text = ""
 
 
@@ -78,9 +79,30 @@ class _Pdb(pdb.Pdb):
 
     def cmdloop(self, intro: Any = None) -> None:
         try:
+            self._terminal.depth = 0
             super().cmdloop(intro)
         finally:
             self._terminal.send_rest()
+
+    def postcmd(self, stop: bool, line: str) -> bool:
+        self._terminal.depth = len(self.stack) - 1 - self.curindex
+        return stop
+
+    def do_nbddp_show(self, argument: str) -> None:
+        """What `ranks EXPR` asks of each rank."""
+        depth, _, expression = argument.partition(" ")
+        index = max(len(self.stack) - 1 - int(depth), 0)
+        frame = self.stack[index][0]
+        own = getattr(self, "curframe_locals", frame.f_locals) if index == self.curindex else frame.f_locals
+        try:
+            value = eval(expression, {**frame.f_globals, **own})
+            text = repr(value)
+            # Equal texts may hide unequal elements, and equal tensors name different GPUs.
+            digest = pytrees.fingerprint([value, re.sub(r"cuda:\d+", "", text)])
+        except Exception as error:  # as pdb's own `p` does
+            text = digest = f"*** {type(error).__name__}: {error}"
+        self._terminal.digest, self.lastcmd = m.printable(digest), ""
+        self.message(text)
 
     def set_quit(self) -> None:
         super().set_quit()

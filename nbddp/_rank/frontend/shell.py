@@ -18,10 +18,11 @@ from traitlets.config import Config
 from nbddp._compat.patching import around
 from nbddp._compat.pytorch.distributed import c10d
 from nbddp._errors import NbddpError
-from nbddp._protocol.conventions import RANK_MAGICS
+from nbddp._protocol.conventions import RANK_MAGICS, WIDGET_VIEW
 from nbddp._usercode import running
 
-_WIDGET = "application/vnd.jupyter.widget-view+json"
+#: The widgets that the front end has, each with what takes its messages.
+live_models: dict[str, Any] = {}
 
 
 class _Publisher(DisplayPublisher):
@@ -37,12 +38,12 @@ class _Publisher(DisplayPublisher):
 
 
 def plain(bundle: dict[str, Any]) -> dict[str, Any]:
-    """A display bundle as JSON's types. A widget's model is not in the front end, so only its text is kept."""
+    """A display bundle as JSON's types. Of a widget that the front end does not have, only the text is kept."""
 
     def convert(value: Any) -> Any:
         return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
-    kept = {mime: value for mime, value in bundle.items() if mime != _WIDGET}
+    kept = {mime: value for mime, value in bundle.items() if mime != WIDGET_VIEW or value["model_id"] in live_models}
     return dict(json.loads(json.dumps(kept, default=convert, ensure_ascii=False).encode(errors="replace")))
 
 

@@ -31,6 +31,10 @@ def _context(file: str, line: int) -> tuple[tuple[int, str], ...]:
     return tuple((number, printable(lines[number - 1].rstrip()[:300])) for number in numbers)
 
 
+def line_of(frame: FrameType) -> Frame:
+    return _user_frames([(frame, frame.f_lineno)])[0]
+
+
 def stack_of(frame: FrameType) -> list[Frame]:
     return _user_frames(reversed(list(traceback.walk_stack(frame))))
 

@@ -215,10 +215,26 @@ def before_collectives(hook: Callable[[str, Any, tuple[Any, ...]], None]) -> con
             hook(operation, None if operation == "forward" else owner, args)
         return original(owner, *args, **kwargs)
 
-    methods = [name for name in vars(dist.ProcessGroup) if name.startswith(_PREFIXES) or name in _UNPREFIXED]
-    operations = {f"{GROUP}.{name}": _PUBLIC_NAMES.get(name, name.lstrip("_")) for name in methods}
+    operations = {f"{GROUP}.{name}": _PUBLIC_NAMES.get(name, name.lstrip("_")) for name in _collectives()}
     operations[_DDP_FORWARD] = "forward"
     return COLLECTIVE_HOOK.patched({target: functools.partial(call, name) for target, name in operations.items()})
+
+
+def _collectives() -> list[str]:
+    return [name for name in vars(dist.ProcessGroup) if name.startswith(_PREFIXES) or name in _UNPREFIXED]
+
+
+WAITS = Feature(
+    "Timing collectives",
+    "torch",
+    "`--profile` sees only the communication at the end of a backward pass",
+    needs=["torch.distributed:Work.wait", "torch.distributed:_broadcast_coalesced"],
+)
+
+
+def around_waits(replacement: Callable[..., Any]) -> contextlib.ExitStack:
+    """Around each call in which a rank may wait for others."""
+    return WAITS.patched(dict.fromkeys([*WAITS.needs, *(f"{GROUP}.{name}" for name in _collectives())], replacement))
 
 
 def tensors_in(arguments: Any) -> Iterator[torch.Tensor]:

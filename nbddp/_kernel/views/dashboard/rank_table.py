@@ -79,7 +79,7 @@ def rows(board: Board, slow: Verdict) -> str:
         "Rank": "4em",
         "Node": f"{min(max(len(row.node) for row in every), 14) + 1}ch",
         "Device": "4em",
-        "State": "13.5em",
+        "State": "minmax(6em,13.5em)",
         "Line": "minmax(8em,1fr)",
         "Progress": "10.5em",
         "Rate": "5.2em",
@@ -105,8 +105,11 @@ def rows(board: Board, slow: Verdict) -> str:
     urgent = [row.rank for row in every if row.rank in slow.ranks or row.state in ("failed", "breakpoint", "input")]
     pinned = "".join(map(line, urgent[:_MOST_PINNED])) if len(every) > _ROWS_IN_VIEW else ""
     body = "".join(map(line, drawn))
+    fewer = {name: width for name, width in columns.items() if name not in ("Node", "Device", "CPU", "RAM")}
+    fewer |= {"State": "minmax(6em,1fr)", "Line": "minmax(8em,1.6fr)"}  # `live.css` hides the same
+    widths = f"--columns:{' '.join(columns.values())};--fewer:{' '.join(fewer.values())}"
     return (
-        f'<div class="nbddp-layer" style="--columns:{" ".join(columns.values())}"><div class="nbddp-pinned">'
+        f'<div class="nbddp-layer" style="{widths}"><div class="nbddp-pinned">'
         f'<div class="nbddp-row nbddp-dim"><p>{"<p>".join(columns)}</div>{pinned}</div>{body}</div>'
     )
 
