@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import os
 import sys
 import threading
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbddp._compat.features import Feature
@@ -84,3 +87,17 @@ def join_threads() -> None:
 def run_exit_functions() -> None:
     if CLEAN_EXIT.holds:
         atexit._run_exitfuncs()
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    """By descriptor, since a library's log handler keeps the stream that it finds. Its warning filters stay too."""
+    with contextlib.ExitStack() as undo, open(os.devnull, "w") as nowhere:
+        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
+        warnings.showwarning = lambda *_, **__: None
+        for fd, stream in ((1, sys.stdout), (2, sys.stderr)):
+            undo.callback(os.close, saved := os.dup(fd))
+            undo.callback(os.dup2, saved, fd)
+            undo.callback(stream.flush)
+            os.dup2(nowhere.fileno(), fd)
+        yield

@@ -17,7 +17,7 @@ def state_of(cell, model):
 
 def test_the_first_ranks_widgets_are_live_and_keep_their_last_state(nb):
     cell = nb.run("""
-        %%ddp
+        %%ddp --quiet
         import ipywidgets as w
         from IPython.display import display, clear_output
         label, out = w.Label("none"), w.Output()
@@ -25,11 +25,10 @@ def test_the_first_ranks_widgets_are_live_and_keep_their_last_state(nb):
         for n in range(3000): label.value = f"{n} on {rank}"
         with out: print("old"); clear_output(wait=True); print("new", rank)
     """)
-    label, out = (state_of(cell, view["model_id"]) for view in cell.displays(VIEW)[-2:])
+    label, out = (state_of(cell, view["model_id"]) for view in cell.displays(VIEW))
     assert label["value"] == "2999 on 0" and [item["text"] for item in out["outputs"]] == ["new 0\n"]
     assert cell.said == "" and len(cell.messages) < 1000
-    assert nb.value("label.value") == "2999 on 0"
-    assert state_of(nb.run("%%ddp\nlabel.value = 'again'"), cell.displays(VIEW)[-2]["model_id"]) == {"value": "again"}
+    assert state_of(nb.run("%%ddp\nlabel.value = 'again'"), cell.displays(VIEW)[0]["model_id"]) == {"value": "again"}
 
 
 def test_a_slider_reaches_a_background_run(nb):

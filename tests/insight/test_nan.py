@@ -47,6 +47,7 @@ def test_masks_and_skipped_steps_are_no_alarm(nb):
     cell = nb.run("""
         %%ddp --detect-nan
         net = DDP(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)); opt = torch.optim.Adam(net.parameters())
+        torch.manual_seed(rank)
         mask, scaler = nn.Transformer.generate_square_subsequent_mask(5), torch.amp.GradScaler("cpu", 2.0**30)
         net(torch.randn(2, 5, 8), src_mask=mask).sum().backward(); opt.step()
         for _ in range(3):

@@ -79,7 +79,10 @@ class VisualDebugger:
         if not self._send(request | {"seq": number, "arguments": arguments}):
             self._refuse_all()
         reply = await asyncio.wrap_future(answer)
-        for frame in reply.get("body", {}).get("stackFrames", ()):
+        frames = reply.get("body", {}).get("stackFrames", [])
+        if frames and frames[-1].get("source", {}).get("path") == "<string>":  # the rank's command line
+            frames.pop()
+        for frame in frames:
             source = frame.get("source", {})
             source.update(path=places.as_typed.get(source.get("path"), source.get("path")), sourceReference=0)
         return reply | {"request_seq": request["seq"], "command": request["command"]}

@@ -44,6 +44,8 @@ class Prompts:
         self._parked: dict[int, m.Ask] = {}
         self._opened: dict[Stop, float] = {}
         self._command: _Command | None = None
+        #: The rank that the user is stepping through, and since when its latest step has run.
+        self._stepping: tuple[int, float] | None = None
         #: How often each rank has asked with each prompt, and the answers that the prompt has had.
         self._asked: Counter[tuple[int, str]] = Counter()
         self._answers: dict[str, list[m.Answer]] = {}
@@ -64,13 +66,13 @@ class Prompts:
         stops, command = self._stops, self._command
         stop = stops.of.setdefault(rank, (f"rank {rank}", 0))
         is_holder = stops.holders.setdefault(stop, rank) == rank
-        self._opened.setdefault(stop, now)
         if command and command.awaited and rank in command.awaited:
             command.awaited.remove(rank)
             command.values[rank] = ask
         elif ask.kind == "text" and is_holder:  # it goes on, and so must those that it may need
             self._emit(events.DebuggerSaid([rank], places.with_cell_names(ask.text)))
             stops.left.add(stop)
+            self._stepping = (rank, now) if ask.is_stepping else None
         elif ask.kind == "debugger" and is_holder:
             self._questions.append((rank, ask))
         elif ask.kind == "debugger":
@@ -107,7 +109,7 @@ class Prompts:
             for ranks in alike.values():
                 self._emit(events.DebuggerSaid(ranks, command.values[ranks[0]].text))
             self._say([rank for rank in self._pool.ranks if rank not in here])
-        self._stops.holders[stop], self._command = holder, None
+        self._stops.holders[stop], self._command, self._stepping = holder, None, (holder, now)
         self._questions.append((holder, self._parked.pop(holder)))
 
     def _say(self, absent: list[int]) -> None:
@@ -130,9 +132,16 @@ class Prompts:
 
     def next_question(self) -> tuple[int, m.Ask] | None:
         """The next one that only the user can answer. Ranks that ask what another has asked get the same answer."""
+        now = time.monotonic()
+        if self._stepping and self._questions:  # it keeps the input box, unless it waits for another rank
+            stepping, since = self._stepping
+            self._questions.sort(key=lambda question: question[0] != stepping)
+            if self._questions[0][0] != stepping and not self._stops.is_out(stepping, now - since):
+                return None
         while self._questions and self._machine.reason is None and not self._command:
             rank, ask = self._questions.pop(0)
             if ask.kind == "debugger":
+                self._opened.setdefault(self._stops.of[rank], now)
                 return rank, ask
             turn, given = self._asked[rank, ask.prompt], self._answers.setdefault(ask.prompt, [])
             self._asked[rank, ask.prompt] += 1

@@ -43,7 +43,7 @@ class Stops:
             place, visit = stop
             owner = self._owners.get(place, self._lead)
             is_behind = rank != owner and self._visits[owner, place] < visit
-            if is_behind and not self._is_out(owner, now - since):
+            if is_behind and not self.is_out(owner, now - since):
                 continue
             del self._arrived[rank]
             if self._owners.setdefault(place, rank) == rank:
@@ -55,7 +55,7 @@ class Stops:
             self.of.update({rank: stop} if stops else {})
             self._pool.tell([rank], m.Answer("" if stops else None))
 
-    def _is_out(self, owner: int, waited: float) -> bool:
+    def is_out(self, owner: int, waited: float) -> bool:
         status = self._machine.statuses.get(owner)
         state = status.state if status and waited >= _FRESH else None
         return (

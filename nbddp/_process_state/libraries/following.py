@@ -6,18 +6,16 @@ A rank remembers what it had there, and puts that back when the notebook does.
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import importlib
 import json
 import logging
-import os
 import sys
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nbddp import _host
+from nbddp._compat.interpreter import silenced
 from nbddp._objects.stand_ins import Remote
 from nbddp._objects.table import UNBOUND, Namespace
 
@@ -77,7 +75,7 @@ class Follower:
         """The notebook has shown their banners and warnings already."""
         for name in self.missing():
             try:
-                with _silenced():
+                with silenced():
                     importlib.import_module(name)
             except (Exception, SystemExit):  # another machine may lack it. A cell that needs it will say so
                 _log.debug("cannot import %s", name, exc_info=True)
@@ -89,20 +87,6 @@ class Follower:
             self._applied.pop(name)[1]()
         for name in sorted(wanted.keys() - self._applied.keys(), key=lambda name: int(name.removeprefix(PREFIX))):
             self._applied[name] = wanted[name], _try(wanted[name])
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    """By descriptor, since a library's log handler keeps the stream that it finds. Its warning filters stay too."""
-    with contextlib.ExitStack() as undo, open(os.devnull, "w") as nowhere:
-        undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
-        warnings.showwarning = lambda *_, **__: None
-        for fd, stream in ((1, sys.stdout), (2, sys.stderr)):
-            undo.callback(os.close, saved := os.dup(fd))
-            undo.callback(os.dup2, saved, fd)
-            undo.callback(stream.flush)
-            os.dup2(nowhere.fileno(), fd)
-        yield
 
 
 def _try(change: Any) -> Callable[[], object]:

@@ -288,3 +288,5 @@ class Ask(Message):
     digest: str = ""
     #: How many frames up the debugger has moved.
     depth: int = 0
+    #: It has gone on by `next` or its like, and will soon ask again.
+    is_stepping: bool = False

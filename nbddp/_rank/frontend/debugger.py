@@ -52,8 +52,10 @@ class _Terminal:
         self._need(re.findall(r"[^\W\d]\w*", line))  # the user may ask about variables that the cell never reads
         return line + "\n"
 
-    def send_rest(self) -> None:
-        self._console.send(m.Ask(self._console.cell, "", "text", m.printable(self._text.strip())))
+    def send_rest(self, is_stepping: bool) -> None:
+        self._console.send(
+            m.Ask(self._console.cell, "", "text", m.printable(self._text.strip()), is_stepping=is_stepping)
+        )
         self._text = ""
 
 
@@ -82,7 +84,7 @@ class _Pdb(pdb.Pdb):
             self._terminal.depth = 0
             super().cmdloop(intro)
         finally:
-            self._terminal.send_rest()
+            self._terminal.send_rest(is_stepping=self.stoplineno != -1 or self.stopframe is not self.botframe)
 
     def postcmd(self, stop: bool, line: str) -> bool:
         self._terminal.depth = len(self.stack) - 1 - self.curindex

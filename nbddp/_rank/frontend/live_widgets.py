@@ -61,10 +61,6 @@ class LiveWidgets:
                 if self.comm_id in live_models:
                     live_models[self.comm_id] = callback
 
-            def __reduce__(self) -> Any:
-                """The notebook's copy of a widget has its values, and no line to the front end."""
-                return comm.DummyComm, ("", None, None, None, "copy", False)
-
         comm.create_comm = Comm
 
     def _adapt_output(self, ipywidgets: Any) -> None:

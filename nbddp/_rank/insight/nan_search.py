@@ -83,7 +83,7 @@ class _Search(TorchFunctionMode):
             tensors = pytrees.tensors_in(result) if wanted else []
             nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
             if nodes:
-                self._watch(nodes, _innermost_line())
+                self._watch(list(nodes), _innermost_line())
             if (nodes or self._calls) and not self._suspect[0] and _has_nan(tensors):
                 self._suspect = name, _innermost_line()
         return result

@@ -18,7 +18,6 @@ import tempfile
 import threading
 import time
 import traceback
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -28,11 +27,12 @@ import torch
 from torch.nn.modules import module as global_hooks
 from torch.optim import optimizer as step_hooks
 
+from nbddp._compat.interpreter import silenced
 from nbddp._compat.pytorch import autograd, cuda, dataloader
-from nbddp._compat.pytorch.distributed import c10d, cpp_log
+from nbddp._compat.pytorch.distributed import c10d
 from nbddp._objects.origins import is_library_file
 from nbddp._protocol import messages as m
-from nbddp._rank.frontend.console import Console
+from nbddp._rank.frontend.console import Console, flush_streams
 
 _TRACED, _MEASURED = range(2, 5), range(6, 36)
 _MOST_SECONDS, _MOST_MARKS, _SAMPLE_EVERY = 120, 100_000, 0.004
@@ -152,8 +152,8 @@ class _Timer:
 
     @staticmethod
     def _quietly(call: Callable[[], None]) -> None:
-        with warnings.catch_warnings(), cpp_log.silenced():
-            warnings.simplefilter("ignore")
+        flush_streams()
+        with silenced():
             call()
 
     def _begin(self) -> None:
