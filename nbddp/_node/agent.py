@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from nbddp._node import supervisor
+from nbddp._node.passing_on import Peers
 from nbddp._objects.buffers.mappings import new_file
 from nbddp._protocol import tls
 from nbddp._protocol.network import NetworkChannel
@@ -35,7 +36,7 @@ def main(order: dict[str, Any]) -> None:
             print(json.dumps(answer), flush=True)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the launcher reads that one line, and hangs up
             pair = tls.accept(context, listener, _WAIT_FOR_KERNEL, order["parent"])
-        supervisor.serve(NetworkChannel(*pair, new_file, in_kernel=False), order["parent"])
+        supervisor.serve(NetworkChannel(*pair, new_file, in_kernel=False), order["parent"], Peers(identity))
     finally:
         shutil.rmtree(order["folder"], ignore_errors=True)
 

@@ -20,6 +20,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -34,6 +35,9 @@ from nbddp._protocol.channel import Channel, File, Link, LocalChannel
 from nbddp._protocol.log_forwarding import LogRelay
 from nbddp._protocol.shipping import MODULES_FOLDER
 
+if TYPE_CHECKING:  # only a cluster's nodes have `cryptography`
+    from nbddp._node.passing_on import Peers
+
 _log = logging.getLogger(__name__)
 
 _TICK = 0.03
@@ -45,21 +49,21 @@ def main(fd: str, kernel_pid: str) -> None:
     serve(LocalChannel(socket.socket(fileno=int(fd))), int(kernel_pid))
 
 
-def serve(channel: Channel, parent: int | None = None) -> None:
+def serve(channel: Channel, parent: int | None = None, peers: Peers | None = None) -> None:
     """Run until the channel closes, or `parent` ends: a child that the kernel forked in C may hold the channel open."""
     # VS Code's stop button signals every descendant of the kernel. The fork server and new ranks inherit this.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _resources.allow_many_files()
     with tempfile.TemporaryDirectory(prefix="nbddp-", ignore_cleanup_errors=True) as folder:
         try:
-            Supervisor(channel, Path(folder), parent).run()
+            Supervisor(channel, Path(folder), parent, peers).run()
         finally:
             processes.kill_descendants()
 
 
 class Supervisor:
-    def __init__(self, channel: Channel, folder: Path, parent: int | None) -> None:
-        self._folder, self._parent = folder, parent
+    def __init__(self, channel: Channel, folder: Path, parent: int | None, peers: Peers | None) -> None:
+        self._folder, self._parent, self._peers = folder, parent, peers
         self._can_fork = processes.adopt_orphans()
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._selector = selectors.DefaultSelector()
@@ -147,6 +151,12 @@ class Supervisor:
                     self._kernel.send(m.Stored(message.id))
             case m.Arriving() | m.Stored():  # the channel's own word on a segment that is on its way here
                 self._kernel.send(message)
+            case m.Offer() if self._peers:
+                self._kernel.send(self._peers.offer(message, self._segments))
+            case m.Collect() if self._peers:
+                self._peers.collect(message, functools.partial(self._post, self._from_kernel))
+            case m.Cancel() if self._peers:
+                self._peers.cancel(message.ids)
             case m.GetSegment():
                 self._kernel.send(m.Segment(message.id), [self._segments[message.id]])
             case m.DropSegments():

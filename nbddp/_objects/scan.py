@@ -7,8 +7,10 @@ recurses, so the depth of the data does not matter.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import functools
 import importlib
+import itertools
 import linecache
 import logging
 import pickle
@@ -25,9 +27,9 @@ import xxhash
 from nbddp._compat.pytorch import modules
 from nbddp._errors import NbddpError
 from nbddp._objects import dispatch, values
-from nbddp._objects.buffers import blobs, mappings
+from nbddp._objects.buffers import blobs, devices, mappings
 from nbddp._objects.encoder import Encoder
-from nbddp._objects.kinds.base import Handler, Parts, indexed
+from nbddp._objects.kinds.base import Form, Handler, Parts, indexed
 from nbddp._objects.kinds.bulk import collector_paused
 from nbddp._objects.names import Names
 from nbddp._objects.origins import is_library_file
@@ -72,6 +74,8 @@ class Scan:
         self._queue: deque[Key] = deque()
         self.seen: set[Key] = set()
         self._handlers: dict[type, Handler] = {}
+        self._forms: dict[object, Record] = {}
+        self._fingerprinted: dict[int, blobs.Source] = {}  # by id(storage)
         self._labels: dict[int, str] | None = None
         self._arrays: list[tuple[int, int, Any]] | None = None
         self._borrowed: list[Key] = []
@@ -93,6 +97,7 @@ class Scan:
         """
         avoided: set[Key] = set()
         borrowed: list[Key] = []  # storages over someone else's memory wait until every array has been found
+        on_gpu: list[Key] = []  # and those on a GPU until they can be read at once
         self._queue.extend(roots)
         with collector_paused():
             while self._queue or borrowed:
@@ -112,18 +117,31 @@ class Scan:
                         self.objects[key] = entry.obj
                     if key in self._skip or key not in self.objects:
                         continue
-                    if _is_borrowed_storage(self.objects[key]) and isinstance(key, int):
-                        borrowed.append(key)
-                        self._borrowed.append(key)
-                        continue
+                    if type(obj := self.objects[key]).__name__ == "UntypedStorage" and isinstance(key, int):
+                        if obj.device.type != "cpu":
+                            on_gpu.append(key)
+                            continue
+                        if not obj.resizable():
+                            borrowed.append(key)
+                            self._borrowed.append(key)
+                            continue
                 record = self.records[key] = self._encode(key, entry)
                 self._queue.extend(record.refs)
                 if also_former and entry and entry.record and entry.record.refs != record.refs:
                     self._queue.extend(entry.record.refs)
+            if on_gpu:
+                self._encode_together(on_gpu)
         for key in self._borrowed:  # one of an earlier visit, whose array has turned up in this one
             if self.records[key].blobs and self.array_around(self.objects[key].data_ptr(), self.objects[key].nbytes()):
                 self.records[key] = self._encode(key, self.table.entries.get(key))
         return avoided
+
+    def _encode_together(self, keys: list[Key]) -> None:
+        storages = [self.objects[key] for key in keys]
+        with contextlib.suppress(Exception):  # each is then tried alone, and has its own reason
+            self._fingerprinted = dict(zip(map(id, storages), devices.gpu_sources(storages), strict=True))
+        for key in keys:
+            self.records[key] = self._encode(key, self.table.entries.get(key))
 
     def _encode(self, key: Key, entry: Entry | None) -> Record:
         obj, old = self.objects[key], entry.record if entry else None
@@ -138,8 +156,15 @@ class Scan:
         try:
             if isinstance(key, str):
                 return self._encoder.encode(Parts(Kind.NAME, None, obj))
+            handler = self._handler_of(obj)
+            form = handler.form(obj, self)
+            if form and (like := self._forms.get(form[0])):
+                refs = (*like.refs[: like.shell[2]], *map(self._key_for, form[1], itertools.count(like.shell[2])))
+                return Record(like.kind, like.data, refs, (), like.digest, like.traits, like.shell)
             values.check_can_travel(obj, self.table.in_notebook)
-            record = self._encoder.encode(dispatch.for_object(obj, self._handlers).describe(obj, self))
+            record = self._encoder.encode(handler.describe(obj, self))
+            if form and not record.blobs and self._agrees(form, record, handler.form(obj, self)):
+                self._forms[form[0]] = record
             if record.kind is Kind.ARRAY or record.kind is Kind.VIEW:
                 self._arrays = None
             return record
@@ -152,6 +177,14 @@ class Scan:
         finally:
             self.current = None
         return self.opaque(key, self.failures[key])
+
+    def _handler_of(self, obj: Any) -> Handler:
+        return self._handlers.get(type(obj)) or dispatch.for_object(obj, self._handlers)
+
+    def _agrees(self, form: Form, record: Record, afterwards: Form | None) -> bool:
+        """Whether the record can stand for others of its form. A thread may have changed the object meanwhile."""
+        keys = tuple(self.table.keys.get(id(child)) or self._new_keys.get(id(child)) for child in form[1])
+        return keys == record.refs[record.shell[2] :] and afterwards is not None and afterwards[0] == form[0]
 
     def opaque(self, key: Key, reason: str) -> Record:
         type_name = type(self.objects[key]).__name__
@@ -175,7 +208,7 @@ class Scan:
     def _label(self, parent: Key, child: Any) -> str:
         if self._labels is None or parent != self.current:
             obj = self.objects[parent]
-            pending = [("", obj)] if isinstance(parent, str) else list(dispatch.for_object(obj, {}).children(obj))
+            pending = [("", obj)] if isinstance(parent, str) else list(self._handler_of(obj).children(obj))
             self._labels = {}
             for label, value in pending:
                 self._labels.setdefault(id(value), label)
@@ -223,6 +256,9 @@ class Scan:
         if is_news and self.unsteady and (size < _CHECK_ROOM_FROM or 4 * size < free_memory()):
             return blobs.from_buffer(source.read())
         return source
+
+    def gpu_memory(self, storage: Any) -> blobs.Source:
+        return self._fingerprinted.pop(id(storage), None) or devices.gpu_sources([storage])[0]
 
     @functools.cached_property
     def unsteady(self) -> bool:
@@ -302,7 +338,9 @@ class Scan:
             table.put(key, Entry(self.objects[key], record))
             table.copiers.pop(key, None)
             if old and old.record and old.record.refs != record.refs:
-                table.drop(table.private_among(set(old.record.refs).difference(record.refs, changed)))
+                table.drop(
+                    table.private_among(ref for ref in {*old.record.refs} - {*record.refs} if ref not in changed)
+                )
         for key, obj in self.objects.items():
             if isinstance(key, str) and key not in self._skip and (entry := table.entries.get(key)):
                 entry.obj = obj
@@ -341,7 +379,3 @@ def import_submodules(names: Iterable[str]) -> None:
 
 def _patchable(old: Record, new: Record) -> bool:
     return new.same_shell(old) and not new.traits & Trait.FIXED
-
-
-def _is_borrowed_storage(obj: Any) -> bool:
-    return type(obj).__name__ == "UntypedStorage" and not obj.resizable()

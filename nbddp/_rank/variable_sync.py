@@ -21,6 +21,7 @@ from nbddp._compat.pytorch import cuda, wrappers
 from nbddp._objects import refusals
 from nbddp._objects.buffers import blobs
 from nbddp._objects.kinds import models
+from nbddp._objects.kinds.bulk import collector_paused
 from nbddp._objects.patch import Patch
 from nbddp._objects.scan import Scan, import_submodules, source_texts
 from nbddp._objects.table import UNBOUND, Namespace, Table
@@ -91,6 +92,7 @@ class Variables:
         self._epoch = epoch
         self._supplied.update(names)
 
+    @collector_paused()
     def begin(self, roots: Collection[str]) -> None:
         self._strays = StrayWrites(self.table, roots)
         self._supplies, self._supplied = 0, set()
@@ -119,6 +121,7 @@ class Variables:
         names = {name for name, _ in self._before.items() ^ self.identities().items() if not self.is_untouched(name)}
         return {name for name in names if isinstance(name, str) and name.isidentifier() and name != "_exit_code"}
 
+    @collector_paused()
     def report(self, roots: Iterable[str], attributes: set[str], is_spoilt: Callable[[Any], bool]) -> bytes:
         names = self._rebound()
         self._epoch += 1

@@ -132,7 +132,7 @@ class Ledger:
 
     def is_apart(self, key: Key) -> bool:
         """Whether some rank has a value of its own, in this pool or parked."""
-        return key in self._own or any(key in parked for parked in self._parked.values())
+        return key in self._own or (bool(self._parked) and any(key in parked for parked in self._parked.values()))
 
     def is_sharded(self, key: Key) -> bool:
         return any(record.kind is Kind.SHARD for record in self.variants(key))
@@ -149,9 +149,14 @@ class Ledger:
         """The keys that `roots` lead to. `names` follows code to its globals; `stop` says what to leave out."""
         found: set[Key] = set()
         pending = list(roots)
+        shared, apart = self._notebook.get, self._own
         while pending:
             key = pending.pop()
             if key in found:
+                continue
+            if not stop and key not in apart and (alike := shared(key)) and (names or not alike.refs):  # most are so
+                found.add(key)
+                pending += alike.refs
                 continue
             for record in self.records(key, rank):
                 if not (stop and stop(record)):
@@ -233,7 +238,11 @@ class Ledger:
         if len(distinct) == 1 and len(reports) == self.size:
             return self._merge_alike(reports[lead])
         led = reports.get(lead, {})
-        for key in {key for report in distinct for key in report}:
+        keys = {key for report in distinct for key in report}
+        if len(reports) == self.size:  # under DDP, all but a few are the same on every rank
+            alike = {key: led[key] for key in led if all(led[key].same(report.get(key)) for report in distinct)}
+            keys -= self._merge_alike(alike)
+        for key in keys:
             before = {rank: self.record(key, rank) for rank in self.ranks}
             after = {rank: reports.get(rank, {}).get(key) or before[rank] for rank in self.ranks}
             in_notebook = led.get(key) or self._notebook.get(key)
@@ -253,8 +262,9 @@ class Ledger:
     def _merge_alike(self, report: Mapping[Key, Record]) -> set[Key]:
         for key, record in report.items():
             self._set_in_notebook(key, record)
-            self._drop_own(key)
-            self._drop_parked(key)
+            if self.is_apart(key):
+                self._drop_own(key)
+                self._drop_parked(key)
         for rank in self.ranks:
             self.delivered(report, rank)
         return set(report)
@@ -383,7 +393,8 @@ class Ledger:
     def hold(self, records: Iterable[Record]) -> None:
         """Keep what these records refer to from being collected."""
         for record in records:
-            self._holders.update(_objects_in(record))
+            for ref in _objects_in(record):
+                self._holders[ref] += 1
             for blob in record.blobs:
                 self._blob_holders[blob.digest] += 1
 
@@ -444,7 +455,7 @@ class Ledger:
 
 def _objects_in(record: Record) -> list[Key]:
     """Its references, less the global names that code reads. A name is a root, and is never garbage."""
-    return [ref for ref in record.refs if type(ref) is int]
+    return [ref for ref in record.refs if type(ref) is int] if record.refs else []
 
 
 def _count_down(counter: Counter[_Item], item: _Item) -> None:

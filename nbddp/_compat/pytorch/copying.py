@@ -75,6 +75,10 @@ def hook_tables(tensor: Any) -> tuple[Any, ...]:
     return tuple(getattr(tensor, name) or None for name in _HOOK_TABLES) if _HOOKS.holds else NO_HOOKS
 
 
+def has_hooks(tensor: Any) -> bool:
+    return _HOOKS.holds and bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def set_hook_tables(tensor: Any, tables: tuple[Any, ...]) -> None:
     """A leaf takes what `hook_tables` gave."""
     if not _HOOKS.holds:

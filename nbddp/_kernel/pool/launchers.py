@@ -25,6 +25,8 @@ class Connection:
     local: bool = True
     #: The network interface that the user chose, if any.
     interface: str = ""
+    #: By which other nodes know it.
+    certificate: str = ""
 
 
 class Launcher(Protocol):

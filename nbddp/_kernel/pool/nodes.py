@@ -32,7 +32,7 @@ class Node:
     def __init__(self, index: int, connection: Connection, inbox: queue.SimpleQueue[Event | None]) -> None:
         self.index, self.name = index, connection.name
         self.address, self.local = connection.address, connection.local
-        self.interface = connection.interface
+        self.interface, self.certificate = connection.interface, connection.certificate
         self.inventory: m.Inventory | None = None
         self.trouble = ""
         self.alive = True

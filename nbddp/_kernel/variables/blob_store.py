@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from nbddp._errors import NbddpError
 from nbddp._kernel.pool.nodes import Event, Node
 from nbddp._kernel.pool.pool import Pool
+from nbddp._kernel.pool.spreading import Spread
 from nbddp._objects.buffers import blobs
 from nbddp._protocol import messages as m
 from nbddp._protocol.channel import File
@@ -241,20 +242,31 @@ class Store:
         """Put segments on the nodes that lack them."""
         lacking = [(node, number) for node in nodes for number in segments if number not in node.segments]
         self._get({number for _, number in lacking})
-        for node, number in lacking:
-            if number in self._files:
+        remote: dict[Node, list[int]] = {}
+        for node, number in (pair for pair in lacking if pair[1] in self._files):
+            if node.local:
                 node.link.send(m.Segment(number), [self._files[number]])
-                if node.local:
-                    node.segments.add(number)
-                else:
-                    self._sending.add((node, number))
-        if self._sending:
-            self._await_arrival({node for node, _ in self._sending})
+                node.segments.add(number)
+            else:
+                remote.setdefault(node, []).append(number)
+                self._sending.add((node, number))
+        if remote:
+            self._spread(remote)
 
-    def _await_arrival(self, nodes: Collection[Node]) -> None:
+    def _spread(self, nodes: Mapping[Node, list[int]]) -> None:
+        spread, listeners = Spread(nodes, self._pool.nodes.all, self._files), self._pool.nodes.listeners
+
+        def is_over() -> object:
+            spread.advance()
+            return not self._sending or self._refusal or not all(node.alive for node in nodes)
+
         self._refusal = ""
-        with self._moving("sending", sum(self._sizes[number] for _, number in self._sending)):
-            self._wait(lambda: not self._sending or self._refusal or not all(node.alive for node in nodes))
+        listeners.append(spread.hear)
+        try:
+            with self._moving("sending", sum(self._sizes[number] for _, number in self._sending)):
+                self._wait(is_over)
+        finally:
+            listeners.remove(spread.hear)
         if lost := ", ".join(node.name for node in nodes if not node.alive):
             raise NbddpError(f"{lost} was lost while the cell's data was being sent, so the cell did not run.")
         if self._refusal:

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from nbddp._errors import NbddpError
 from nbddp._kernel.variables.notebook_side import NotebookSide
 from nbddp._kernel.variables.unnamed import Unnamed
+from nbddp._objects.kinds.bulk import collector_paused
 from nbddp._objects.names import QUERY_VARIABLE, Names
 from nbddp._objects.scan import Scan, source_texts
 from nbddp._process_state.libraries import Libraries
@@ -68,6 +69,7 @@ class Outbound:
         self.modules = ModuleVariables(side.namespace.variables)
         self.libraries = Libraries(side.namespace)
 
+    @collector_paused()
     def find(self, names: Names) -> Inputs:
         """Raises if an input cannot be sent. One that the cell may never read gets a stand-in instead."""
         side = self._side
@@ -135,6 +137,7 @@ class Outbound:
                 return
             scan.visit(sorted(unseen, key=str))
 
+    @collector_paused()
     def publish(self, inputs: Inputs) -> None:
         """Make the notebook's changes the ranks' values."""
         side, scan = self._side, inputs.scan

@@ -20,6 +20,7 @@ from nbddp._kernel.variables.history.undo import Undo
 from nbddp._kernel.variables.notebook_side import NotebookSide, quoted
 from nbddp._kernel.variables.outbound import Delivery, Inputs, Outbound
 from nbddp._kernel.variables.recovery import Quarantine, Recovery
+from nbddp._objects.kinds.bulk import collector_paused
 from nbddp._objects.names import Names
 from nbddp._objects.table import PROVIDED
 from nbddp._protocol import messages as m
@@ -74,6 +75,7 @@ class RoundTrip:
             if rank in delivery.ranks:
                 self._side.ledger.delivered(delivery.keys, rank)
 
+    @collector_paused()
     def receive(self, reports: Mapping[int, m.Report], garbage_on: Set[int]) -> None:
         """`garbage_on`: the ranks whose GPUs went on with the result of a mismatched collective."""
         for rank in self._side.pool.alive & reports.keys():
@@ -113,6 +115,7 @@ class RoundTrip:
             )
         return values
 
+    @collector_paused()
     def keep(self, failed: bool, gone: Collection[int], no_return: bool, if_diverged: str, undo: Undo | None) -> None:
         """`if_diverged` is the advice for a model whose replicas differ. Without any, they are not compared."""
         side, reported, reports = self._side, self._reported, self._reports

@@ -5,11 +5,13 @@ Runs on both sides. A finished segment is never written again, because private m
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import xxhash
 
@@ -24,6 +26,9 @@ _SEGMENT = 32 << 20  # small blobs share a file of about this size, and it is fr
 _INLINE_EACH = 64 << 10
 _INLINE_IN_ALL = 512 << 10
 
+_BATCH = 16 << 20
+
+_T = TypeVar("_T")
 Buffer = bytes | bytearray | memoryview
 
 
@@ -35,6 +40,8 @@ class Source:
     chunks: Callable[[], Iterable[Buffer]]
     #: A finished segment that holds just this blob already.
     file: File | None = None
+    #: For one on a GPU: a function that brings several over in one copy, and what to give it for this one.
+    joinable: tuple[Callable[[list[Any]], memoryview], Any] | None = None
 
     def read(self) -> bytes:
         return b"".join(self.chunks())
@@ -66,16 +73,40 @@ def _split(view: memoryview) -> Iterator[memoryview]:
     return (view[start : start + CHUNK] for start in range(0, len(view), CHUNK))
 
 
+def batches(items: Iterable[_T], size_of: Callable[[_T], int]) -> Iterator[list[_T]]:
+    """Runs of items that are small enough to be copied as one."""
+    batch: list[_T] = []
+    total = 0
+    for item in items:
+        if batch and total + size_of(item) > _BATCH:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size_of(item)
+    yield from [batch] if batch else ()
+
+
+def _brought_over(sources: Iterable[Source]) -> Iterator[Source]:
+    for batch in batches(sources, lambda source: source.blob.size):
+        on_gpu = [source.joinable for source in batch if source.joinable and source.blob.size]
+        rest = on_gpu[0][0]([part for _, part in on_gpu]) if len(on_gpu) > 1 else None
+        for source in batch:
+            if rest and source.joinable:
+                part, rest = rest[: source.blob.size], rest[source.blob.size :]
+                source = Source(source.blob, functools.partial(_split, part))
+            yield source
+
+
 def take_inline(sources: Iterable[Source]) -> tuple[dict[bytes, bytes], list[Source]]:
     """The blobs that are worth putting in a message, and the rest."""
-    inline, rest, room = {}, [], _INLINE_IN_ALL
+    inline, rest, room = [], [], _INLINE_IN_ALL
     for source in sources:
         if source.blob.size <= min(_INLINE_EACH, room):
-            inline[source.blob.digest] = source.read()
+            inline.append(source)
             room -= source.blob.size
         else:
             rest.append(source)
-    return inline, rest
+    return {source.blob.digest: source.read() for source in _brought_over(inline)}, rest
 
 
 def write_segments(
@@ -86,7 +117,7 @@ def write_segments(
     files: dict[int, File] = {}
     numbers = itertools.count(first)
     segment, end = -1, _SEGMENT
-    for source in sorted(sources, key=lambda source: source.blob.size):
+    for source in _brought_over(sorted(sources, key=lambda source: source.blob.size)):
         if source.file:
             places[source.blob.digest] = place = Place(next(numbers), 0, source.blob.size)
             files[place.segment] = source.file

@@ -6,7 +6,8 @@ parts in any process. `fill` can be undone by filling again with what `state_of`
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import argparse
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
@@ -16,6 +17,7 @@ from nbddp._objects.table import Table
 from nbddp._protocol.records import Blob, Key, Kind, Record
 
 ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_NUMBERS, _MOST_MEMBERS = frozenset({bool, int, float}), 200
 #: Keys and values, as tuples so that they are pickled in line.
 Items = tuple[tuple[Any, ...], tuple[Any, ...]]
 
@@ -39,6 +41,10 @@ class Parts:
     sealed: bool = False
 
 
+#: All that an object's record depends on but for its references, and the objects that those are to, in order.
+Form = tuple[Hashable, Sequence[Any]]
+
+
 class Scanning(Protocol):
     """What a handler may ask while it describes an object."""
 
@@ -60,6 +66,8 @@ class Scanning(Protocol):
 
     def host_memory(self, address: int, size: int, owner: Any) -> Source: ...
 
+    def gpu_memory(self, storage: Any) -> Source: ...
+
     def array_around(self, address: int, size: int) -> tuple[Any, int] | None:
         """The known NumPy array whose memory includes these bytes, and their offset in it."""
 
@@ -74,6 +82,9 @@ class Patching(Protocol):
 
     def overwrite(self, blob: Blob, address: int) -> None:
         """Write a blob over memory that is in use, so that a patch which fails leaves it as it was."""
+
+    def upload(self, blob: Blob, storage: Any, is_new: bool) -> None:
+        """Write a blob to a GPU, together with others."""
 
     def at_end(self, action: Callable[[], object], last: bool = False) -> None:
         """For what cannot be undone, and must not fail. The `last` actions find every object and tensor in place."""
@@ -100,6 +111,10 @@ class Handler:
 
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         raise NotImplementedError
+
+    def form(self, obj: Any, scan: Scanning) -> Form | None:
+        """A model has thousands of objects of a few dozen forms, and a scan describes only the first of each."""
+        return None
 
     def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         raise NotImplementedError
@@ -130,6 +145,25 @@ class Handler:
     def children(self, obj: Any) -> Iterable[tuple[str, Any]]:
         """Its parts, each with the text that follows the object's own path: ".weight", "['lr']"."""
         return ()
+
+
+def form_of(label: Hashable, members: Sequence[Any], is_referred_to: Callable[[Any], bool]) -> Form | None:
+    """If each member is either a plain value or sure to have a record of its own."""
+    if len(members) > _MOST_MEMBERS:
+        return None
+    shape, children = [label], []
+    for member in members:
+        cls = type(member)
+        if (cls is str and member is not argparse.SUPPRESS) or cls is int or member is None:
+            shape.append(member)
+        elif cls is bool or cls is float or (cls is tuple and _NUMBERS.issuperset(map(type, member))):
+            shape.append((repr(member),))  # 1, 1.0 and True are equal, as are the two zeros
+        elif is_referred_to(member):
+            shape.append(...)
+            children.append(member)
+        else:
+            return None
+    return tuple(shape), children
 
 
 def items_of(mapping: Any) -> Items:
@@ -179,6 +213,12 @@ class Container(Handler):
 
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         return Parts(self.kind, None, self.state_of(scan.unopened.get(id(obj), obj)))
+
+    def form(self, obj: Any, scan: Scanning) -> Form | None:
+        if id(obj) in scan.unopened or (obj and self.cls is set) or len(obj) > _MOST_MEMBERS:
+            return None
+        own = obj.copy()
+        return form_of(self.kind, (*own, *own.values()) if self.cls is dict else tuple(own), scan.knows)
 
     def state_of(self, obj: Any) -> Any:
         if self.cls is dict:

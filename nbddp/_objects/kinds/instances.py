@@ -141,6 +141,14 @@ def _has_own_way(cls: type) -> bool:
     return not all(base in _SAFE or str(base.__module__).startswith(_SAFE_HOMES) for base in owners)
 
 
+def pickles_plainly(cls: Any) -> bool:
+    """Whether only `__getstate__` decides what is pickled of an instance."""
+    is_stock = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+    has_arguments = hasattr(cls, "__getnewargs__") or hasattr(cls, "__getnewargs_ex__")
+    has_more = has_arguments or hasattr(cls, "__slots__") or not subclasses.STOCK.isdisjoint(cls.__mro__[:-1])
+    return is_stock and not (has_more or cls in copyreg.dispatch_table or handles.opens_lazily(cls))
+
+
 def _is_array(obj: Any) -> bool:
     """An array's `__setstate__` frees the memory that its views use."""
     return "numpy" in sys.modules and issubclass(type(obj), sys.modules["numpy"].ndarray)

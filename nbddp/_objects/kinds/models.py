@@ -11,8 +11,8 @@ import torch
 
 from nbddp._compat.pytorch import modules
 from nbddp._objects.kinds import attachments, dtensors, tensors
-from nbddp._objects.kinds.base import Patching
-from nbddp._objects.kinds.instances import NEW, Objects, WithTraits, checked
+from nbddp._objects.kinds.base import CONTAINERS, Form, Patching, Scanning, form_of
+from nbddp._objects.kinds.instances import NEW, Objects, WithTraits, checked, pickles_plainly
 from nbddp._objects.table import Table
 from nbddp._protocol.records import Record, Trait
 
@@ -30,6 +30,20 @@ class Modules(Objects):
         if "parametrizations" in modules.own_children(obj):  # torch forbids pickling, as the class is made up
             return NEW, (type(obj),), dict(vars(obj))
         return super().reduced(obj)
+
+    def form(self, obj: Any, scan: Scanning) -> Form | None:
+        cls: Any = type(obj)
+        own = vars(obj)
+        if self is not MODULE or cls.__getstate__ is not torch.nn.Module.__getstate__ or not pickles_plainly(cls):
+            return None
+        state = attachments.detached(obj, own)
+        state.pop(modules.COMPILED_CALL, None)
+        held = set(map(id, own.values()))
+
+        def is_referred_to(value: Any) -> bool:
+            return scan.knows(value) or (type(value) in CONTAINERS and id(value) in held)
+
+        return form_of((cls, self.traits(obj)), (*state, *state.values()), is_referred_to)
 
     def traits(self, obj: Any) -> int:
         traits = Trait.TRAINABLE

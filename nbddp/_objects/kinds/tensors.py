@@ -15,7 +15,7 @@ import torch
 from nbddp._compat.pytorch import copying
 from nbddp._objects.buffers import devices, mappings
 from nbddp._objects.kinds import dtensors
-from nbddp._objects.kinds.base import Handler, Items, Parts, Patching, Scanning, as_dict, attributes, items_of
+from nbddp._objects.kinds.base import Form, Handler, Items, Parts, Patching, Scanning, as_dict, attributes, items_of
 from nbddp._objects.kinds.instances import Objects, checked
 from nbddp._objects.kinds.pytorch import sparse
 from nbddp._objects.kinds.pytorch.layouts import Layout
@@ -79,7 +79,7 @@ class _Storages(Handler):
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         size = obj.nbytes()
         if obj.device.type != "cpu":
-            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=devices.gpu_source(obj))
+            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=scan.gpu_memory(obj))
         if not obj.resizable() and size and (window := scan.array_around(obj.data_ptr(), size)):  # torch.from_numpy
             return Parts(Kind.STORAGE, (*window, size))
         traits = Trait.SHARED_MEMORY if copying.was_put_in_shared_memory(obj) else 0
@@ -91,7 +91,9 @@ class _Storages(Handler):
             return devices.from_host(mappings.at(array.ctypes.data + offset, size, array)).untyped_storage()
         device = patch.device_for(record)
         if device != "cpu":
-            return devices.from_host(patch.blobs.private(record.blobs[0])).to(device).untyped_storage()
+            storage = torch.empty(shell, dtype=torch.uint8, device=device).untyped_storage()
+            patch.upload(record.blobs[0], storage, is_new=True)
+            return storage
         if mapped := patch.blobs.mapped(record.blobs[0]):
             return devices.from_host(mapped).untyped_storage()
         storage = torch.UntypedStorage(shell)
@@ -106,7 +108,7 @@ class _Storages(Handler):
         if obj.device.type == "cpu":
             patch.overwrite(record.blobs[0], obj.data_ptr())
         else:
-            patch.at_end(lambda: devices.as_bytes(obj).copy_(devices.from_host(patch.blobs.private(record.blobs[0]))))
+            patch.upload(record.blobs[0], obj, is_new=False)
 
 
 def _share(storage: Any, patch: Patching) -> None:
@@ -129,6 +131,21 @@ class _Tensors(Handler):
         traits = 0 if obj.device.type == "cpu" else Trait.GPU
         traits |= Trait.PARAMETER if isinstance(obj, torch.nn.Parameter) else 0
         return Parts(Kind.TENSOR, type(obj), self.state_of(obj), traits)
+
+    def form(self, obj: Any, scan: Scanning) -> Form | None:
+        cls = type(obj)
+        if (cls is not torch.Tensor and cls is not torch.nn.Parameter) or obj.layout is not torch.strided:
+            return None
+        if not obj.is_leaf or obj.is_quantized or obj.is_nested or obj.is_meta or copying.has_hooks(obj):
+            return None
+        own, grad = obj.__dict__, obj.grad
+        if (own and any(type(value) is not bool for value in own.values())) or (
+            grad is not None and not is_readable(grad)
+        ):
+            return None
+        layout = obj.dtype, obj.storage_offset(), obj.shape, obj.stride(), obj.is_conj(), obj.is_neg()
+        form = cls, layout, obj.is_cpu, obj.requires_grad, grad is None, *own.items()
+        return form, (obj.untyped_storage(),) if grad is None else (obj.untyped_storage(), grad)
 
     def state_of(self, obj: Any) -> Any:
         if dtensors.is_shard(obj):

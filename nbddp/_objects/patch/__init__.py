@@ -84,6 +84,9 @@ class Patch:
         self._after_moves: list[Callable[[], object]] = []
         self._last: list[Callable[[], object]] = []
         self._key: Key = ""
+        #: Blobs for a GPU: for new storages, while those are being made; and for old ones, until the end.
+        self._new_uploads: list[tuple[Blob, Any]] | None = None
+        self._last_uploads: list[tuple[Blob, Any]] = []
 
     def prepare(self) -> None:
         """The part that may fail or be interrupted. If it raises, everything is as it was."""
@@ -91,7 +94,14 @@ class Patch:
             with collector_paused():
                 steps = self._plan.steps()
                 self._note_devices(steps)
-                for self._key in steps:
+                first = {key: None for key in steps if self.records[key].kind is Kind.STORAGE}
+                first = {key: None for key in first if not self.records[key].refs}
+                self._new_uploads = []
+                for self._key in first:
+                    self._apply_or_excuse(self._key, self.records[self._key])
+                uploads, self._new_uploads = self._new_uploads, None
+                self._upload(uploads)
+                for self._key in (key for key in steps if key not in first):
                     self._apply_or_excuse(self._key, self.records[self._key])
         except BaseException:
             if not self._roll_back(0):
@@ -106,6 +116,7 @@ class Patch:
         """The part that must not be interrupted. With no `epoch`, the table is a throwaway."""
         self._undo.clear()
         with collector_paused():
+            self._upload(self._last_uploads)
             for action in self._writes:
                 action()
             for key, obj in self.objects.items():
@@ -134,6 +145,17 @@ class Patch:
             view = mappings.at(address, blob.size)
             self._undo.append(functools.partial(view.__setitem__, slice(None), bytes(view)))
             self.blobs.overwrite(blob, address)
+
+    def upload(self, blob: Blob, storage: Any, is_new: bool) -> None:
+        if (later := self._new_uploads if is_new else self._last_uploads) is None:
+            self._upload([(blob, storage)])
+        else:
+            later.append((blob, storage))
+
+    def _upload(self, pairs: list[tuple[Blob, Any]]) -> None:
+        if pairs:
+            devices.upload(pairs, self.blobs)
+        pairs.clear()
 
     def at_end(self, action: Callable[[], object], last: bool = False) -> None:
         (self._last if last else self._writes).append(action)
@@ -209,7 +231,7 @@ class Patch:
         if isinstance(key, str):
             self._bind(key, self._value_of_name(record))
             return
-        if self._plan.unwraps(key):
+        if self._plan.unwraps(key) or self._overwrites_storage(key, record):
             return
         if (
             record.kind is Kind.WRAPPER
@@ -239,6 +261,17 @@ class Patch:
             self._rivals[key] = (handler, obj, None)
         elif entry and entry.obj is not obj and not isinstance(entry.obj, Remote) and record.kind is Kind.OBJECT:
             self._rivals[key] = (handler, entry.obj, obj)
+
+    def _overwrites_storage(self, key: Key, record: Record) -> bool:
+        """Most of what a training step changes, and so worth a short way."""
+        entry = self.table.entries.get(key)
+        if record.kind is not Kind.STORAGE or not (entry and entry.record and record.blobs and entry.record.blobs):
+            return False
+        if entry.record.data != record.data or record.traits & Trait.SHARED_MEMORY or isinstance(entry.obj, Remote):
+            return False
+        self.objects[key] = entry.obj
+        dispatch.for_kind(Kind.STORAGE).fill(entry.obj, False, record, self, ())
+        return True
 
     def _make_again(self, handler: Handler, record: Record) -> Any:
         fresh = dispatch.for_kind(record.kind).create(self._load(record, state=False), record, self)

@@ -83,12 +83,16 @@ class Plan:
         stack: list[tuple[Key | None, Iterator[Key]]] = [(None, iter(roots))]
         while stack:
             key, children = stack[-1]
-            child = next((child for child in children if child not in seen), None)
-            if child is not None:
-                seen.add(child)
-                stack.append((child, self._needs(child, names)))
-                continue
-            stack.pop()
-            if key is not None and key in self._records:
-                order.append(key)
+            for child in children:
+                if child not in seen:
+                    seen.add(child)
+                    if (record := self._records.get(child)) and not record.refs:
+                        order.append(child)
+                        continue
+                    stack.append((child, self._needs(child, names)))
+                    break
+            else:
+                stack.pop()
+                if key is not None and key in self._records:
+                    order.append(key)
         return order

@@ -76,6 +76,30 @@ class GetSegment(Message):
     id: int
 
 
+class Offer(Message):
+    """To a node that has these segments: listen for the node with this certificate, and send them to it."""
+
+    ids: list[int]
+    address: str
+    certificate: str
+
+
+class Offered(Message):
+    """The answer to `Offer`. With no port, it could not listen."""
+
+    certificate: str
+    port: int
+
+
+class Collect(Message):
+    """To the node that an `Offer` was for. It tells of each segment as if the kernel had sent it."""
+
+    ids: list[int]
+    address: str
+    port: int
+    certificate: str
+
+
 class DropSegments(Message):
     """When no record needs these any more."""
 

@@ -107,6 +107,7 @@ class ClusterLauncher:
                 raise _unreachable(host, places[index], "the notebook's machine", error) from None
             self._channels[index] = NetworkChannel(*pair, new_file, in_kernel=True)
             connections[index] = Connection(host.name, self._channels[index], places[index][0], False, self._interface)
+            connections[index].certificate = listening[index]["certificate"]
             _log.debug("connected to %s at %s:%d", host, *places[index])
         for source, reasons in faults.items():
             for index, reason in zip(places, reasons, strict=True):
