@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from nbddp._training.prepare import prepare
     from nbddp._training.world import device
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _objects.extensions.append("nbddp._integrations.registry")
 

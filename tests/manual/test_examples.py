@@ -58,6 +58,13 @@ def test_a_notebook_runs_without_a_notice(notebook, tmp_path):
 
 
 @pytest.mark.slow
+def test_the_long_run_resumes(tmp_path):
+    (copy := tmp_path / "long.ipynb").write_bytes((ROOT / "notebooks/08-long-run.ipynb").read_bytes())
+    (notice,) = notices_in(output_of(sys.executable, ROOT / "notebooks/run.py", copy))
+    assert "resuming from" in notice
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_runs_the_quickstart_outside_the_checkout(source, tmp_path):
     output_of(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
