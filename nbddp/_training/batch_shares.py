@@ -276,7 +276,7 @@ def _rows(inputs: Sequence[torch.Tensor]) -> set[int]:
 
 def _point_to_shard() -> None:
     _host.current.notice(
-        "a prepared loader had a batch with fewer samples than there are ranks, and gave the spare ranks a stand-in. "
+        "a prepared loader had a batch with fewer samples than there are ranks, and gave the spare ranks padding. "
         "It was used without gradients, so a sample was counted twice. To evaluate, use nbddp.shard(loader) and "
         "nbddp.gather."
     )

@@ -182,7 +182,7 @@ class Dealer:
             return
         self.items.done.add(arrival.place)
         for part in missing[:1]:
-            self._say(f"{part}, so the results have a stand-in for it. Return plain values, tensors and models.")
+            self._say(f"{part}, so the results have a placeholder for it. Return plain values, tensors and models.")
 
     def _drop(self, arrival: _Arrival) -> None:
         if segments := arrival.returned.segments:
