@@ -34,7 +34,7 @@ def foreign_names(source):
         match node:
             case ast.Attribute(ast.Name("self"), name, ast.Store()) | ast.Name(name, ast.Store()):
                 defined.add(name)
-            case ast.FunctionDef(name):
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
                 # A method may override one of torch's.
                 is_method = node.col_offset and node.args.args and node.args.args[0].arg == "self"
                 (used if is_method and name in of_torch() and "DistributedDataParallel)" in source else defined).add(

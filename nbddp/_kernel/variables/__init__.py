@@ -141,7 +141,10 @@ class Variables:
         """A name that the notebook has assigned or deleted is no longer the ranks' own, and their copy is freed."""
         side, entries = self._side, self._side.table.entries
         side.pool.nodes.catch_up()
-        side.forget([n for n in self._ledger.names if n not in entries or self.namespace.get(n) is not entries[n].obj])
+        names = [n for n in self._ledger.names if n not in entries or self.namespace.get(n) is not entries[n].obj]
+        side.forget(names)
+        if any(map(str.isidentifier, names)):
+            self.undo.trim()
 
     def unbind(self, *names: str) -> None:
         for name in names:

@@ -74,6 +74,22 @@ class Undo:
             self._held = [Record(Kind.ABSENT, blobs=tuple(blobs))]
             ledger.hold(self._held)
 
+    def trim(self) -> None:
+        """The notebook has deleted or rebound a variable, perhaps to free it. Undo would not bring that back."""
+        if self._why_not:
+            return
+        ledger = self._side.ledger
+        names = {key for key in self._after if isinstance(key, str)}
+        wanted = names | self._to_restore({name for name in names if not self._after[name].are(ledger.versions(name))})
+        for table in (self.before, self._after, self._let_go, self._entries):
+            for key in table.keys() - wanted:
+                del table[key]
+        held = [Record(Kind.ABSENT, blobs=tuple(_blobs_in([*self.before.values(), *self._let_go.values()])))]
+        ledger.hold(held)
+        ledger.release(self._held)
+        self._held = held
+        self._side.store.release(ledger.collect_blobs())
+
     def carry_out(self) -> tuple[list[str], bool]:
         """Returns the variables that stay as plain cells have left them, and whether a model was sharded anew."""
         if self._why_not:
