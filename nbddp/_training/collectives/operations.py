@@ -33,7 +33,7 @@ def gather(value: Any) -> Any:
     share = batch_shares.in_use()
     if share and share.has_stand_in and _in_graph(value):
         _host.current.notice(
-            "nbddp.gather collected a batch with fewer samples than there are ranks, so the result holds padding samples. "
+            "nbddp.gather collected a batch with fewer samples than there are ranks, so the result holds padding. "
             "Give the DataLoader drop_last=True when the loss compares samples with each other."
         )
     return combine.concatenated(values, combine.Place("nbddp.gather", world.rank(), batch_shares.weight_of(share)))
