@@ -29,7 +29,7 @@ def chromium():
 def server(chromium, tmp_path_factory):
     server = Server(tmp_path_factory.mktemp("lab"))
     yield server
-    assert not server.close()
+    assert not (left := server.close()), "\n".join(map(str, left))
 
 
 @pytest.fixture

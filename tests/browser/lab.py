@@ -77,10 +77,11 @@ class Server:
         self._process.terminate()
         _, alive = psutil.wait_procs([psutil.Process(self._process.pid), *family], timeout=20)
         alive = [process for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+        commands = [process.cmdline() for process in alive]
         for process in alive:
             process.kill()
         self._process.wait()
-        return alive
+        return [*commands, self._log.read_text()[-3000:]] if alive else []
 
 
 class Notebook:

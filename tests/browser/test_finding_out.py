@@ -11,8 +11,10 @@ def test_a_breakpoint_in_the_gutter_stops_rank_0(lab):
     notebook = lab("%%ddp\nsecret = 4321 + rank\ndist.barrier()\nprint('went' + 'on')")
     page = notebook.page
     page.locator(".jp-DebuggerBugButton").click()
-    notebook.cell(1).locator(".cm-breakpoint-gutter").wait_for()
-    notebook.cell(1).locator(".cm-lineNumbers .cm-gutterElement:text-is('3')").last.click()
+    (gutter := notebook.cell(1).locator("div.cm-breakpoint-gutter")).wait_for()
+    expect(page.locator(".jp-DebuggerVariables")).to_be_visible()
+    line = notebook.cell(1).locator(".cm-line").nth(2).bounding_box()
+    gutter.click(position={"x": 6, "y": line["y"] + line["height"] / 2 - gutter.bounding_box()["y"]})
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     output = notebook.start(1)
     expect(notebook.cell(1).locator(".jp-DebuggerEditor-highlight")).to_have_text("dist.barrier()")

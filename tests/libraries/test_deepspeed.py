@@ -4,7 +4,7 @@ import pytest
 from libraries.stories import Recipe
 
 IMPORTS = """
-import os; os.environ.update(DS_ACCELERATOR="cpu", TORCH_COMPILE_DISABLE="1")
+import os; os.environ["DS_ACCELERATOR"] = "cpu"
 import deepspeed
 """
 SET_UP = "model, rows = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(4, 2, 3, 4)"
