@@ -12,6 +12,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from nbddp._compat.features import Feature
+from nbddp._compat.interpreter import silenced
 from nbddp._compat.patching import around
 
 Json = dict[str, Any]
@@ -22,9 +23,10 @@ FORWARDING = Feature(
 
 
 def _pydevd() -> Any:
-    """Importing it takes over `breakpoint()`."""
+    """Importing it takes over `breakpoint()`, and warns of frozen modules."""
     hook, builtin = sys.breakpointhook, sys.__breakpointhook__
-    importlib.import_module("debugpy.server")
+    with silenced():
+        importlib.import_module("debugpy.server")
     sys.breakpointhook, sys.__breakpointhook__ = hook, builtin
     return sys.modules["pydevd"]
 
@@ -75,7 +77,7 @@ def trace(on: bool) -> None:
 
 def _leave() -> None:
     """In a loader's worker, nobody could answer a stop."""
-    debugger = _pydevd().get_global_debugger()
+    debugger = sys.modules["pydevd"].get_global_debugger()
     debugger.breakpoints.clear()
     debugger.pydb_disposed = True
     trace(False)

@@ -81,7 +81,7 @@ def test_rank_0_stops_in_the_cell_a_function_and_a_module(open_notebook):
     front.break_at(str(module))
     front.ask("continue", threadId=1)
     front.ended(request)
-    assert "[rank 1] reached 106" in front.text and "nbddp:" not in front.text
+    assert "[rank 1] reached 106" in front.text and "nbddp:" not in front.text and "warning" not in front.text
 
     request = nb.client.execute(CELL, stop_on_error=False)
     assert front.stopped() == (cell, 3)
