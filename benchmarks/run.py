@@ -10,7 +10,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-ORDER = ("peers", "training", "prepare", "models", "plain", "data", "growth", "nodes")
+ORDER = ("peers", "training", "prepare", "models", "plain", "data", "growth", "nodes", "verdicts")
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(ORDER):
