@@ -15,6 +15,8 @@ from types import CodeType
 
 _DYNAMIC = frozenset({"globals", "eval", "exec"})
 _DYNAMIC_AT_TOP = _DYNAMIC | {"locals", "vars", "dir"}
+#: Cell magics whose body is only text.
+_NOT_PYTHON = frozenset({"writefile", "file", "bash", "sh", "script", "html", "markdown", "latex", "javascript", "js"})
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 QUERY_VARIABLE = re.compile(r"(?<!\w)@([^\W\d]\w*)")  # pandas: df.query("age > @limit")
 _SHELL_VARIABLE = re.compile(r"\$(\w+)|\{([^{}]*)\}")
@@ -209,7 +211,7 @@ class _CellWalker(ast.NodeVisitor):
             self.names.dynamic |= not node.args
         elif isinstance(node.func, ast.Attribute) and texts:
             if node.func.attr in ("run_line_magic", "run_cell_magic"):
-                self._mention(" ".join(texts[1:]))
+                self._mention(" ".join(texts[1 : 2 if texts[0] in _NOT_PYTHON else None]))
             elif node.func.attr in ("system", "getoutput"):
                 self._mention(" ".join(map("".join, _SHELL_VARIABLE.findall(texts[0]))))
             elif node.func.attr in ("query", "eval"):

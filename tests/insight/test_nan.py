@@ -43,6 +43,14 @@ def test_the_post_mortem_has_the_inputs_and_the_next_cell_is_not_watched(nb):
     nb.run("%%ddp\nRoot()(-torch.ones(1))")
 
 
+def test_an_operation_that_only_passes_a_nan_on_is_not_blamed(nb):
+    nb.run(TRAIN)
+    assert "`log` made it" in nb.fail("%%ddp --detect-nan\nmodel(torch.full((1, 1), -1.0).log())").text
+    nb.run("model[0].weight.data.fill_(float('nan'))")
+    text = nb.fail("%%ddp --detect-nan\ntrain(1.0)").text
+    assert "weights held NaN already" in text and "made it" not in text
+
+
 def test_masks_and_skipped_steps_are_no_alarm(nb):
     cell = nb.run("""
         %%ddp --detect-nan

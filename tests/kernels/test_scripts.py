@@ -102,3 +102,9 @@ def test_notebook_launcher_runs_its_function_on_the_ranks(nb):
     nb.run("%%ddp\nnotebook_launcher(lambda n: seen.append((n, Accelerator().num_processes)), (5,), num_processes=2)")
     assert nb.value("seen") == [(5, 2)]
     assert "this %%ddp cell is the launcher" in nb.fail("%%ddp\nnotebook_launcher(print, num_processes=4)").text
+
+
+def test_writing_a_script_reads_no_variable(nb):
+    nb.run("%%ddp\na = rank")
+    assert nb.run("%%writefile script.py\nprint(a)").notices == ""
+    assert "differs by rank" in nb.run("%%time\nprint(a)").notices

@@ -58,7 +58,7 @@ class _Search(TorchFunctionMode):
         self.is_off, self._pid = False, os.getpid()
         self._calls: list[_Call] = []
         self._steps: Counter[int] = Counter()
-        #: The first operation that has made a NaN, since a module last gave none.
+        #: The latest operation that has made a NaN from none, since a model last gave none.
         self._suspect = ("", list[Frame]())
         #: Under a GradScaler, gradients are meant to overflow now and then.
         self._is_scaled = False
@@ -84,7 +84,8 @@ class _Search(TorchFunctionMode):
             nodes = [tensor.grad_fn for tensor in tensors if tensor.grad_fn]
             if nodes:
                 self._watch(list(nodes), _innermost_line())
-            if (nodes or self._calls) and not self._suspect[0] and _has_nan(tensors):
+            in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+            if _has_nan(tensors) and not _has_nan((args[in_place:], kwargs)) and not (in_place and self._suspect[0]):
                 self._suspect = name, _innermost_line()
         return result
 
