@@ -80,6 +80,7 @@ def attempt(run, *arguments):
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l2.clear()")])
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l1 = l2")])
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l2 = l2")])
+@example(size=2, first="1 / rank\nbox = [m1, t2]", steps=[("plain", "box[1].fill_(1)")])
 @settings(
     max_examples=int(os.environ.get("ORACLE_EXAMPLES", 300)),
     deadline=None,

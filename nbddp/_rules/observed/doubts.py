@@ -69,6 +69,8 @@ class Doubts:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._keys: set[Key] = set()
+        #: What a write through such a name may have hit, or missed. It need not differ by rank.
+        self._mistaken: set[Key] = set()
 
     def add(self, key: Key) -> None:
         self._keys.add(key)
@@ -101,7 +103,11 @@ class Doubts:
 
     def consider_names(self, keys: Iterable[Key]) -> None:
         """After a cell that writes into objects. A name may stand for another object on some rank, which it misses."""
-        self._keys.update(key for key in keys if isinstance(key, str) and names_other_objects(self._ledger, key))
+        ledger = self._ledger
+        for name in (key for key in keys if isinstance(key, str) and names_other_objects(ledger, key)):
+            self.add(name)
+            refs = [ref for record in (ledger.notebook[name], *ledger.own_at_any_size(name)) for ref in record.refs]
+            self._mistaken |= ledger.reach(refs, EVERY, names=False)
 
     def drop(self, keys: Iterable[Key]) -> None:
         """The ranks have written these since."""
@@ -111,10 +117,10 @@ class Doubts:
         """Those of the variables that a doubt is on. Each doubt is given once."""
         ledger = self._ledger
         self._keys = set(filter(ledger.is_apart, self._keys))
-        if not self._keys:
+        if not (self._keys or self._mistaken):
             return []
-        below = {
-            name: ledger.reach([name], EVERY, names=False) & self._keys & ledger.per_rank for name in sorted(names)
-        }
+        doubted = (self._keys & ledger.per_rank) | self._mistaken
+        below = {name: ledger.reach([name], EVERY, names=False) & doubted for name in sorted(names)}
+        self._mistaken.difference_update(*below.values())
         self._keys.difference_update(*below.values())
         return [name for name, keys in below.items() if keys]
