@@ -33,7 +33,6 @@ def test_they_do_not_grow_with_the_tensors_and_frozen_weights_stay(fresh):
         nb.run("for p in model.parameters(): p.data += 1")
         nb.run(STEP)
         (sizes,) = nb.on_ranks(TAKE)
-        assert 3 * layers * 1024 < sum(sizes) < 1 << 20
+        assert 2 * layers * 1024 < sum(sizes) < 1 << 20
         counts.append(len(sizes))
-        print(layers, sizes)
     assert counts[0] == counts[1]

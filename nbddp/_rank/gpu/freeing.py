@@ -49,26 +49,30 @@ class Releasing:
             pending += entry.record.refs if entry and entry.record else ()
         pending += [key for key, watched in self._watched if _held_once(watched)]
         dropped = False
-        while pending:
-            key = pending.pop()
-            entry = entries.get(key)
-            if isinstance(key, str) or not entry or not entry.record or not _held_once(entry):
-                continue
-            scan = Scan(self._table, 0)
-            scan.visit([key], only={key})
-            if entry.record.same(scan.records[key]):
-                pending += entry.record.refs
-                self.adrift.update(entry.record.refs)
-                self._table.drop([key])
-                self.released.append(key)
-            elif entry.record.kind is Kind.STORAGE and entry.obj.device.type != "cpu":
-                self._table.put(key, Entry(devices.as_bytes(entry.obj).cpu().untyped_storage(), entry.record))
-                self.adrift.add(key)
-            if entries.get(key) is not entry:
-                entry.obj, dropped = None, True
-            del scan, entry  # they hold the objects whose references are counted next
+        while unheld := {key for key in pending if isinstance(key, int) and _is_unheld(entries.get(key))}:
+            pending, dropped = self._let_go(unheld), True
         if dropped:
             self._watched = [(key, entry) for key, entry in self._watched if entries.get(key) is entry]
+
+    def _let_go(self, keys: set[int]) -> list[Key]:
+        """Together, so that the host waits for the GPU once. Returns what they held."""
+        table, held = self._table, list[Key]()
+        scan = Scan(table, 0)
+        scan.visit(keys, only=keys)
+        for key, entry in [(key, table.entries[key]) for key in keys]:
+            if table.entries.get(key) is not entry or not entry.record:  # it went with another
+                continue
+            if entry.record.same(scan.records[key]):
+                held += entry.record.refs
+                self.adrift.update(entry.record.refs)
+                table.drop([key])
+                self.released.append(key)
+            elif entry.record.kind is Kind.STORAGE and entry.obj.device.type != "cpu":
+                table.put(key, Entry(devices.as_bytes(entry.obj).cpu().untyped_storage(), entry.record))
+                self.adrift.add(key)
+            if table.entries.get(key) is not entry:
+                entry.obj = None
+        return held
 
     def _release_gradients(self) -> None:
         """`zero_grad` must free the last cell's gradients, and does so in the middle of a statement."""
@@ -88,6 +92,10 @@ def _references(entry: Entry) -> int:
 
 
 _ONE_HOLDER = _references(Entry([], None))
+
+
+def _is_unheld(entry: Entry | None) -> bool:
+    return entry is not None and entry.record is not None and _held_once(entry)
 
 
 def _held_once(entry: Entry) -> bool:
