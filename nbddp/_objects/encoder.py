@@ -22,7 +22,7 @@ from nbddp._objects.buffers import blobs, mappings
 from nbddp._objects.kinds import instances
 from nbddp._objects.kinds.base import ATOMS, Parts, in_order
 from nbddp._objects.origins import imported_as, is_importable, name_of
-from nbddp._protocol.records import Key, Kind, Record
+from nbddp._protocol.records import Key, Record
 
 _NATIVE = ATOMS | {tuple}
 _CONTAINERS = (list, dict, set, bytearray)
@@ -38,23 +38,19 @@ class Encoder(pickle.Pickler):
         self.fast = True  # without the memo, equal values give equal bytes
         self._known, self._key_for = known, key_for
         self._reducers: dict[type, values.Reducer | None] = {}
-        self._storages: dict[object, Record] = {}
         self._by_name: dict[int, Any] = {}
         self.sources: dict[bytes, blobs.Source] = {}
         #: The modules that were met, and the homes of the functions and classes that go by name.
         self.modules: set[str] = set()
         self.homes: set[str] = set()
 
-    def encode(self, parts: Parts) -> Record:
-        if parts.kind is not Kind.STORAGE or (source := parts.content) is None:
-            return self._encode(parts)
-        if (like := self._storages.get(form := (parts.shell, parts.state, parts.traits))) is None:
-            like = self._storages[form] = self._encode(parts)
-        self.sources[source.blob.digest] = source
-        digest = xxhash.xxh3_128_digest(like.data + source.blob.digest, like.kind)
-        return Record(like.kind, like.data, (), (source.blob,), digest, like.traits, like.shell)
+    def with_content(self, like: Record, content: blobs.Source) -> Record:
+        """The record of an object that differs from another only in its bulk bytes."""
+        self.sources[content.blob.digest] = content
+        digest = xxhash.xxh3_128_digest(like.data + content.blob.digest, like.kind)
+        return Record(like.kind, like.data, (), (content.blob,), digest, like.traits, like.shell)
 
-    def _encode(self, parts: Parts) -> Record:
+    def encode(self, parts: Parts) -> Record:
         self._refs: list[Key] = []
         self._blobs = [parts.content] if parts.content else []
         self._in_line = parts.temporaries or {}

@@ -19,7 +19,7 @@ import threading
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
 import xxhash
@@ -42,6 +42,7 @@ from nbddp._resources import free_memory, in_words
 _log = logging.getLogger(__name__)
 
 _CHECK_ROOM_FROM = 64 << 20
+_OPAQUE = Kind.OPAQUE  # finding a member of an enum takes as long as a call
 
 
 class TooLarge(NbddpError):
@@ -71,9 +72,9 @@ class Scan:
         self.unopened: dict[int, Any] = {}
         self._new_keys: dict[int, int] = {}  # by id(obj)
         self._origins: dict[Key, Key] = {}  # the first parent that each object was met in
-        self._queue: deque[Key] = deque()
         self.seen: set[Key] = set()
         self._handlers: dict[type, Handler] = {}
+        self._answers: dict[object, bool] = {}
         self._forms: dict[object, Record] = {}
         self._fingerprinted: dict[int, blobs.Source] = {}  # by id(storage)
         self._labels: dict[int, str] | None = None
@@ -98,26 +99,27 @@ class Scan:
         avoided: set[Key] = set()
         borrowed: list[Key] = []  # storages over someone else's memory wait until every array has been found
         on_gpu: list[Key] = []  # and those on a GPU until they can be read at once
-        self._queue.extend(roots)
+        queue, seen, objects, entries = deque(roots), self.seen, self.objects, self.table.entries
+        storage = getattr(sys.modules.get("torch"), "UntypedStorage", None)
         with collector_paused():
-            while self._queue or borrowed:
-                waited = not self._queue
-                key = borrowed.pop() if waited else self._queue.popleft()
-                entry = self.table.entries.get(key)
-                if not waited:
-                    if key in self.seen:
-                        continue
-                    if key in avoid or (only is not None and key not in only):
-                        avoided.add(key)
-                        continue
-                    self.seen.add(key)
-                    if isinstance(key, str):
-                        self.objects[key] = self.table.namespace.get(key)
+            while queue or borrowed:
+                if not queue:
+                    entry = entries.get(key := borrowed.pop())
+                elif (key := queue.popleft()) in seen:
+                    continue
+                elif key in avoid or (only is not None and key not in only):
+                    avoided.add(key)
+                    continue
+                else:
+                    seen.add(key)
+                    entry = entries.get(key)
+                    if type(key) is str:
+                        objects[key] = self.table.namespace.get(key)
                     elif entry:
-                        self.objects[key] = entry.obj
-                    if key in self._skip or key not in self.objects:
+                        objects[key] = entry.obj
+                    if key in self._skip or key not in objects:
                         continue
-                    if type(obj := self.objects[key]).__name__ == "UntypedStorage" and isinstance(key, int):
+                    if type(obj := objects[key]) is storage and type(key) is int:
                         if obj.device.type != "cpu":
                             on_gpu.append(key)
                             continue
@@ -126,9 +128,9 @@ class Scan:
                             self._borrowed.append(key)
                             continue
                 record = self.records[key] = self._encode(key, entry)
-                self._queue.extend(record.refs)
+                queue += record.refs
                 if also_former and entry and entry.record and entry.record.refs != record.refs:
-                    self._queue.extend(entry.record.refs)
+                    queue += entry.record.refs
             if on_gpu:
                 self._encode_together(on_gpu)
         for key in self._borrowed:  # one of an earlier visit, whose array has turned up in this one
@@ -145,25 +147,27 @@ class Scan:
 
     def _encode(self, key: Key, entry: Entry | None) -> Record:
         obj, old = self.objects[key], entry.record if entry else None
-        if isinstance(key, int) and old and old.kind is Kind.OPAQUE and not self.table.in_notebook:
+        if old and old.kind is _OPAQUE and isinstance(key, int) and not self.table.in_notebook:
             self.blind |= not isinstance(obj, Remote)
             return old
-        if isinstance(obj, Remote) and (isinstance(key, int) or (old and old.kind is Kind.OPAQUE)):
+        if type(obj) is Remote and (isinstance(key, int) or (old and old.kind is _OPAQUE)):
             return old or self.opaque(key, repr(obj)[1:-1])
         if obj is UNBOUND:
             return ABSENT
         self.current, self._labels = key, None
         try:
-            if isinstance(key, str):
+            if type(key) is str:
                 return self._encoder.encode(Parts(Kind.NAME, None, obj))
             handler = self._handler_of(obj)
             form = handler.form(obj, self)
             if form and (like := self._forms.get(form[0])):
-                refs = (*like.refs[: like.shell[2]], *map(self._key_for, form[1], itertools.count(like.shell[2])))
-                return Record(like.kind, like.data, refs, (), like.digest, like.traits, like.shell)
+                if like.blobs:
+                    return self._encoder.with_content(like, handler.content(obj, self))
+                return self._with_children(like, form[1])
             values.check_can_travel(obj, self.table.in_notebook)
             record = self._encoder.encode(handler.describe(obj, self))
-            if form and not record.blobs and self._agrees(form, record, handler.form(obj, self)):
+            is_all_in_form = not record.blobs or record.kind is Kind.STORAGE
+            if form and is_all_in_form and self._agrees(form, record, handler.form(obj, self)):
                 self._forms[form[0]] = record
             if record.kind is Kind.ARRAY or record.kind is Kind.VIEW:
                 self._arrays = None
@@ -177,6 +181,12 @@ class Scan:
         finally:
             self.current = None
         return self.opaque(key, self.failures[key])
+
+    def _with_children(self, like: Record, children: Sequence[Any]) -> Record:
+        refs = like.refs
+        if children:
+            refs = (*refs[: like.shell[2]], *map(self._key_for, children, itertools.count(like.shell[2])))
+        return Record(like.kind, like.data, refs, (), like.digest, like.traits, like.shell)
 
     def _handler_of(self, obj: Any) -> Handler:
         return self._handlers.get(type(obj)) or dispatch.for_object(obj, self._handlers)
@@ -234,6 +244,11 @@ class Scan:
     def knows(self, obj: Any) -> bool:
         return id(obj) in self.table.keys or id(obj) in self._new_keys
 
+    def once(self, question: Callable[[Any], bool], cls: type) -> bool:
+        if (question, cls) not in self._answers:
+            self._answers[question, cls] = question(cls)
+        return self._answers[question, cls]
+
     def differs_by_rank(self, obj: Any) -> bool:
         return self.table.keys.get(id(obj)) in self._per_rank
 
@@ -246,16 +261,22 @@ class Scan:
 
     def host_memory(self, address: int, size: int, owner: Any) -> blobs.Source:
         """Data that can never be copied is refused before it is even read."""
-        new = self.current not in self.table.entries and not mappings.mapping_at(address, size)
-        if self.table.in_notebook and new and size >= _CHECK_ROOM_FROM and self.current is not None and not self._trial:
-            self._reserved += size
-            self.check_room(self.current, size, self._reserved)
+        is_large = size >= _CHECK_ROOM_FROM and self.table.in_notebook and not self._trial
+        if is_large and self.current and self.current not in self.table.entries:
+            self._reserve(self.current, address, size)
         source = blobs.from_memory(address, size, owner)
+        if source.file or not self.unsteady:
+            return source
         entry = self.table.entries.get(self.current or 0)
-        is_news = not (source.file or (entry and entry.record and source.blob in entry.record.blobs))
-        if is_news and self.unsteady and (size < _CHECK_ROOM_FROM or 4 * size < free_memory()):
+        is_news = not (entry and entry.record and source.blob in entry.record.blobs)
+        if is_news and (size < _CHECK_ROOM_FROM or 4 * size < free_memory()):
             return blobs.from_buffer(source.read())
         return source
+
+    def _reserve(self, key: Key, address: int, size: int) -> None:
+        if not mappings.mapping_at(address, size):
+            self._reserved += size
+            self.check_room(key, size, self._reserved)
 
     def gpu_memory(self, storage: Any) -> blobs.Source:
         return self._fingerprinted.pop(id(storage), None) or devices.gpu_sources([storage])[0]
@@ -308,7 +329,7 @@ class Scan:
             if entry is None or entry.record is None:
                 if record is not ABSENT:
                     changed[key] = record
-            elif not record.same(entry.record):
+            elif record.digest != entry.record.digest or record.refs != entry.record.refs:
                 changed[key] = record
                 # The other side will make a new object for it, and must put that where the old one is.
                 if entry.private or (isinstance(key, int) and not _patchable(entry.record, record)):
@@ -322,7 +343,7 @@ class Scan:
                     if self.records[parent].kind in (Kind.VIEW, Kind.STORAGE) or self.table.private_among([parent]):
                         upwards.append(parent)
         # The other side lacks the keys of private objects, so a record that names one brings it along.
-        downwards = list(changed.values())
+        downwards = [record for record in changed.values() if record.refs]
         while downwards:
             for key in self.table.private_among(downwards.pop().refs):
                 if key not in changed and key in self.records:

@@ -7,7 +7,7 @@ writes, and at what each container and object refers to. The scan then takes in 
 from __future__ import annotations
 
 import gc
-from collections.abc import Collection, Container
+from collections.abc import Collection, Set
 from typing import Any
 
 import torch
@@ -24,9 +24,9 @@ class StrayWrites:
     def __init__(self, table: Table, named: Collection[str]) -> None:
         """Before a cell. What it has `named` is scanned anyway."""
         self._entries = entries = table.entries
-        self._looks = {
-            key: _of_tensor(e.obj) for key, e in entries.items() if e.record and e.record.kind is Kind.TENSOR
-        }
+        tensor = Kind.TENSOR
+        self._tensors = {key: _of_tensor(e.obj) for key, e in entries.items() if e.record and e.record.kind is tensor}
+        self._looks: dict[Key, object] = {}
         #: Kept alive, or a new number could have an old one's address.
         self._atoms: list[Any] = []
         pending: list[Key] = [key for key in entries if isinstance(key, str) and key not in named]
@@ -43,14 +43,14 @@ class StrayWrites:
                 pending += (new := set(entry.record.refs) - seen)
                 seen |= new
 
-    def changed(self, scanned: Container[Key]) -> list[Key]:
-        unscanned = (key for key in self._looks if key not in scanned and key in self._entries)
-        return sorted((key for key in unscanned if self._look(key) != self._looks[key]), key=str)
+    def changed(self, scanned: Set[Key]) -> list[Key]:
+        entries, tensors, looks = self._entries, self._tensors, self._looks
+        found = [k for k in tensors.keys() - scanned if k in entries and _of_tensor(entries[k].obj) != tensors[k]]
+        found += (key for key in looks.keys() - scanned if key in entries and self._look(key) != looks[key])
+        return sorted(found, key=str)
 
     def _look(self, key: Key) -> object:
         entry = self._entries[key]
-        if entry.record and entry.record.kind is Kind.TENSOR:
-            return _of_tensor(entry.obj)
         if entry.record and entry.record.kind is Kind.BULK:
             return type(entry.obj) in CONTAINERS and len(entry.obj)
         return [*map(id, _members(entry.obj))]

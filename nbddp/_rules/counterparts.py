@@ -16,7 +16,7 @@ def find(lead: Records, other: Records, known: Container[Key]) -> dict[int, int]
     """The lead's key, by the other's, for each pair of new objects that hold the same place on both."""
     found: dict[int, int] = {}
     taken: set[Key] = set()
-    pending = [(lead[key], other[key]) for key in lead.keys() & other.keys()]
+    pending = [(lead[key], other[key]) for key in lead.keys() & other.keys() if lead[key].refs != other[key].refs]
     while pending:
         for ours, theirs in _same_places(*pending.pop()):
             if isinstance(ours, str) or isinstance(theirs, str) or ours in taken or theirs in found:

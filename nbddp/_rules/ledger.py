@@ -35,11 +35,14 @@ class Versions(NamedTuple):
 
     @property
     def records(self) -> list[Record]:
-        return [*filter(None, [self.notebook]), *(record for own in self.own.values() for record in own.values())]
+        found = [self.notebook] if self.notebook else []
+        for own in self.own.values():
+            found += own.values()
+        return found
 
     @property
     def refs(self) -> set[Key]:
-        return {ref for record in self.records for ref in _objects_in(record)}
+        return {ref for record in self.records for ref in record.refs if type(ref) is int}
 
     def are(self, other: Versions) -> bool:
         return list(map(id, self.records)) == list(map(id, other.records))
@@ -53,8 +56,8 @@ class Ledger:
         self._names: set[str] = set()
         self._parked: dict[int, _ByRank] = {}  # by the size of the pool
         self._replicas: set[Key] = set()
-        self._holders: Counter[Key] = Counter()
-        self._blob_holders: Counter[bytes] = Counter()
+        self._holders: dict[Key, int] = {}
+        self._blob_holders: dict[bytes, int] = {}
         #: What has lost a holder, or never had one. Only these can have become garbage.
         self._suspects: set[Key] = set()
         self._suspect_blobs: set[bytes] = set()
@@ -124,6 +127,8 @@ class Ledger:
         return [record] if record else []
 
     def versions(self, key: Key) -> Versions:
+        if not self.is_apart(key):
+            return Versions(self._notebook.get(key), {})
         places = ((0, self._own), *self._parked.items())
         return Versions(self._notebook.get(key), {size: dict(own[key]) for size, own in places if key in own})
 
@@ -138,7 +143,7 @@ class Ledger:
         return any(record.kind is Kind.SHARD for record in self.variants(key))
 
     def is_held(self, key: Key) -> bool:
-        return self._holders[key] > 0
+        return key in self._holders
 
     def blobs_of(self, keys: Iterable[Key], rank: int) -> list[Blob]:
         return [blob for key in keys for record in self.records(key, rank) for blob in record.blobs]
@@ -154,9 +159,9 @@ class Ledger:
             key = pending.pop()
             if key in found:
                 continue
-            if not stop and key not in apart and (alike := shared(key)) and (names or not alike.refs):  # most are so
+            if not stop and key not in apart and (alike := shared(key)):  # most are so
                 found.add(key)
-                pending += alike.refs
+                pending += alike.refs if names or not alike.refs else _objects_in(alike)
                 continue
             for record in self.records(key, rank):
                 if not (stop and stop(record)):
@@ -240,7 +245,9 @@ class Ledger:
         led = reports.get(lead, {})
         keys = {key for report in distinct for key in report}
         if len(reports) == self.size:  # under DDP, all but a few are the same on every rank
-            alike = {key: led[key] for key in led if all(led[key].same(report.get(key)) for report in distinct)}
+            alike = dict(led)
+            for report in distinct:
+                alike = {key: record for key, record in alike.items() if report is led or record.same(report.get(key))}
             keys -= self._merge_alike(alike)
         for key in keys:
             before = {rank: self.record(key, rank) for rank in self.ranks}
@@ -369,12 +376,11 @@ class Ledger:
         while pending:
             key = pending.pop()
             if key not in below:
-                records = [*self.records(key, NOTEBOOK), *self.own_at_any_size(key)]
-                below[key] = [ref for record in records for ref in _objects_in(record)]
+                below[key] = [ref for record in self.versions(key).records for ref in record.refs if type(ref) is int]
                 pending += below[key]
         held_inside = Counter(ref for refs in below.values() for ref in refs)
         kept = {key for key in below if key in keep}
-        living = [key for key in below if self._holders[key] > held_inside[key] or key in kept]
+        living = [key for key in below if self._holders.get(key, 0) > held_inside.get(key, 0) or key in kept]
         while living:
             living += below.pop(living.pop(), ())
         for key in below:
@@ -392,18 +398,21 @@ class Ledger:
 
     def hold(self, records: Iterable[Record]) -> None:
         """Keep what these records refer to from being collected."""
+        holders, blob_holders = self._holders, self._blob_holders
         for record in records:
-            for ref in _objects_in(record):
-                self._holders[ref] += 1
+            for ref in record.refs:
+                if type(ref) is int:
+                    holders[ref] = holders.get(ref, 0) + 1
             for blob in record.blobs:
-                self._blob_holders[blob.digest] += 1
+                blob_holders[blob.digest] = blob_holders.get(blob.digest, 0) + 1
 
     def release(self, records: Iterable[Record], still_held: Container[Key] = ()) -> None:
         for record in records:
-            for ref in _objects_in(record):
-                _count_down(self._holders, ref)
-                if ref not in still_held:
-                    self._suspects.add(ref)
+            for ref in record.refs:
+                if type(ref) is int:
+                    _count_down(self._holders, ref)
+                    if ref not in still_held:
+                        self._suspects.add(ref)
             for blob in record.blobs:
                 _count_down(self._blob_holders, blob.digest)
                 self._suspect_blobs.add(blob.digest)
@@ -446,8 +455,9 @@ class Ledger:
     def _remove(self, key: Key) -> None:
         if record := self._notebook.pop(key, None):
             self.release([record])
-        self._drop_own(key)
-        self._drop_parked(key)
+        if self.is_apart(key):
+            self._drop_own(key)
+            self._drop_parked(key)
         self._replicas.discard(key)
         for lacking in self._lacking.values():
             lacking.discard(key)
@@ -458,7 +468,6 @@ def _objects_in(record: Record) -> list[Key]:
     return [ref for ref in record.refs if type(ref) is int] if record.refs else []
 
 
-def _count_down(counter: Counter[_Item], item: _Item) -> None:
-    counter[item] -= 1
-    if counter[item] <= 0:
-        del counter[item]
+def _count_down(counts: dict[_Item, int], item: _Item) -> None:
+    if (count := counts.pop(item, 0)) > 1:
+        counts[item] = count - 1

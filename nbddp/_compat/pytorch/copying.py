@@ -67,7 +67,10 @@ _IN_USE = Feature(
 
 def version_of(tensor: Any) -> int | None:
     """A count of the writes to it and to its views. None if it keeps none."""
-    return int(tensor._version) if _VERSIONS.holds and not tensor.is_inference() else None
+    try:
+        return tensor._version if _VERSIONS.holds else None
+    except RuntimeError:  # it was made in inference mode
+        return None
 
 
 def hook_tables(tensor: Any) -> tuple[Any, ...]:

@@ -77,7 +77,7 @@ class Outbound:
         if undone := {name for name in self._ledger.names if name.startswith(PREFIX)} - changes.keys():
             side.forget(undone)
         scan = Scan(side.table, next(side.epochs), skip=side.behind, per_rank=self._ledger.per_rank)
-        needed = names.reads - names.writes
+        needed, followed = names.reads - names.writes, set[Key]()
         roots = names.reads | names.mentions | (names.writes - names.binds)
         with side.pool.nodes.button.armed():
             postponed = scan.visit(sorted(needed), avoid=names.writes)
@@ -88,7 +88,7 @@ class Outbound:
                     "reads."
                 )
             scan.visit([*sorted(roots), *sorted(postponed, key=str)])
-            self._follow_ledger(scan)
+            self._follow_ledger(scan, followed)
             if names.dynamic or scan.code.dynamic:
                 roots.update(side.namespace.user_names())
             if any(r.kind is Kind.OPAQUE and r.traits & Trait.OF_RANKS for r in scan.records.values()):
@@ -116,22 +116,17 @@ class Outbound:
                         self.modules.unsendable.add(name)
                         return self.find(names)
                 roots |= of_modules
-            self._follow_ledger(scan)
+            self._follow_ledger(scan, followed)
         return Inputs(names, scan, roots, needed, scan.submodules(names.attributes), doubtful - scan.seen)
 
-    def _follow_ledger(self, scan: Scan) -> None:
+    def _follow_ledger(self, scan: Scan, followed: set[Key]) -> None:
         """The ranks' own values, and their wrappers, may lead to objects that the notebook's do not."""
-        ledger, per_rank, known = self._ledger, self._ledger.per_rank, self._ledger.notebook
-
-        def leads_elsewhere(key: Key) -> bool:
-            if key in per_rank:
-                return True
-            return key in known and (key not in scan.records or known[key].refs != scan.records[key].refs)
-
-        followed: set[Key] = set()
+        ledger, known, found = self._ledger, self._ledger.notebook.get, scan.records.get
         while True:
-            on_ranks = ledger.reach(filter(leads_elsewhere, scan.seen - followed), EVERY)
-            followed |= scan.seen
+            met = scan.seen - followed
+            followed |= met
+            others = [key for key in met if (old := known(key)) and not ((new := found(key)) and new.refs == old.refs)]
+            on_ranks = ledger.reach([*others, *(met & ledger.per_rank)], EVERY)
             unseen = {ref for key in on_ranks for record in ledger.variants(key) for ref in record.refs} - scan.seen
             if not unseen:
                 return

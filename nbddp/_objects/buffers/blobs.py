@@ -63,8 +63,11 @@ def _digest_of_chunk(chunk: memoryview) -> bytes:
 
 
 def from_memory(address: int, size: int, owner: object) -> Source:
-    view = mappings.at(address, size, owner) if size else memoryview(b"")
-    if size >= mappings.MAP_FROM and (mapping := mappings.unwritten(address, size)):
+    if size < mappings.MAP_FROM:
+        blob = Blob(xxhash.xxh3_128_digest(mappings.glimpse(address, size)), size)
+        return Source(blob, lambda: (mappings.at(address, size, owner) if size else b"",))
+    view = mappings.at(address, size, owner)
+    if mapping := mappings.unwritten(address, size):
         return Source(Blob(mapping.digest, size), lambda: _split(view), mapping.file)
     return from_buffer(view)
 
@@ -193,9 +196,9 @@ class Reader:
         if place and place.offset % mappings.PAGE == 0 and mappings.mapping_at(address, blob.size):
             mappings.remap(address, self.files[place.segment], place.offset, mappings.Mapping(blob.size, blob.digest))
         elif place:
-            self._read(blob, mappings.at(address, blob.size))
+            self._read(blob, mappings.glimpse(address, blob.size))
         else:
-            mappings.at(address, blob.size)[:] = self.inline[blob.digest]
+            mappings.glimpse(address, blob.size)[:] = self.inline[blob.digest]
 
     def _read(self, blob: Blob, target: memoryview) -> None:
         place, done = self.places[blob.digest], 0

@@ -25,6 +25,8 @@ _MOST_MAPPINGS = 40_000  # Linux allows a process 65,530
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _Anywhere: Any = ctypes.c_ubyte * (1 << 46)
+#: All of this process's addresses but for the first page, at which no buffer can begin.
+_MEMORY = memoryview((ctypes.c_ubyte * (1 << 60)).from_address(PAGE)).cast("B")
 # The top byte of a pagemap entry: present, swapped, file-backed. A page that was written is no longer file-backed.
 _UNWRITTEN = bytes(top for top in range(256) if not top & 0x40 and (not top & 0x80 or top & 0x20))
 
@@ -45,6 +47,11 @@ def at(address: int, size: int, owner: object = None) -> memoryview:
     array = _Anywhere.from_address(address)
     array.owner = owner
     return memoryview(array).cast("B")[:size]
+
+
+def glimpse(address: int, size: int) -> memoryview:
+    """A tenth of the cost of `at`, for bytes whose owner the caller holds."""
+    return _MEMORY[address - PAGE : address - PAGE + size]
 
 
 def new_file(on_disk: bool = False) -> File:

@@ -59,6 +59,9 @@ class Scanning(Protocol):
     def knows(self, obj: Any) -> bool:
         """Whether it has a key, from this scan or an earlier one."""
 
+    def once(self, question: Callable[[Any], bool], cls: type) -> bool:
+        """The answer is kept for this scan, and no longer: a class can be changed."""
+
     def differs_by_rank(self, obj: Any) -> bool: ...
 
     def note_code(self, used: Names) -> None:
@@ -116,6 +119,10 @@ class Handler:
         """A model has thousands of objects of a few dozen forms, and a scan describes only the first of each."""
         return None
 
+    def content(self, obj: Any, scan: Scanning) -> Source:
+        """The bulk bytes that its form leaves out, if its record has any. Such an object has no references."""
+        raise NotImplementedError
+
     def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         raise NotImplementedError
 
@@ -156,7 +163,7 @@ def form_of(label: Hashable, members: Sequence[Any], is_referred_to: Callable[[A
         cls = type(member)
         if (cls is str and member is not argparse.SUPPRESS) or cls is int or member is None:
             shape.append(member)
-        elif cls is bool or cls is float or (cls is tuple and _NUMBERS.issuperset(map(type, member))):
+        elif cls in _NUMBERS or (cls is tuple and _NUMBERS.issuperset(map(type, member))):
             shape.append((repr(member),))  # 1, 1.0 and True are equal, as are the two zeros
         elif is_referred_to(member):
             shape.append(...)
@@ -217,6 +224,8 @@ class Container(Handler):
     def form(self, obj: Any, scan: Scanning) -> Form | None:
         if id(obj) in scan.unopened or (obj and self.cls is set) or len(obj) > _MOST_MEMBERS:
             return None
+        if not obj:  # as most of a module's tables are
+            return self.kind, ()
         own = obj.copy()
         return form_of(self.kind, (*own, *own.values()) if self.cls is dict else tuple(own), scan.knows)
 

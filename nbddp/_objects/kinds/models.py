@@ -34,7 +34,7 @@ class Modules(Objects):
     def form(self, obj: Any, scan: Scanning) -> Form | None:
         cls: Any = type(obj)
         own = vars(obj)
-        if self is not MODULE or cls.__getstate__ is not torch.nn.Module.__getstate__ or not pickles_plainly(cls):
+        if self is not MODULE or not scan.once(_pickles_as_a_module, cls):
             return None
         state = attachments.detached(obj, own)
         state.pop(modules.COMPILED_CALL, None)
@@ -68,6 +68,10 @@ class Modules(Objects):
             attachments.keep_hooks(obj, before)
         for attachment in attachments.REGISTERED:
             attachment.module_filled(obj, before, patch)
+
+
+def _pickles_as_a_module(cls: Any) -> bool:
+    return cls.__getstate__ is torch.nn.Module.__getstate__ and pickles_plainly(cls)
 
 
 class _Optimizers(Objects):

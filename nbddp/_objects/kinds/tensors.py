@@ -14,6 +14,7 @@ import torch
 
 from nbddp._compat.pytorch import copying
 from nbddp._objects.buffers import devices, mappings
+from nbddp._objects.buffers.blobs import Source
 from nbddp._objects.kinds import dtensors
 from nbddp._objects.kinds.base import Form, Handler, Items, Parts, Patching, Scanning, as_dict, attributes, items_of
 from nbddp._objects.kinds.instances import Objects, checked
@@ -23,11 +24,14 @@ from nbddp._protocol.records import Kind, Record, Trait
 
 #: bitsandbytes marks its managed memory so. It looks like the CPU's and must stay where it is; a copy is ordinary.
 _PAGING = ("is_paged", "page_deviceid")
+_CPU, _PLAIN_CLASSES = torch.device("cpu"), (torch.Tensor, torch.nn.Parameter)
 
 
 def is_ordinary(t: torch.Tensor) -> bool:
     """Whether it is a strided view of one storage, unlike sparse, quantized, lazy and wrapper tensors."""
-    plain = type(t).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(t)
+    plain = type(t) in _PLAIN_CLASSES or (
+        type(t).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not torch.nn.parameter.is_lazy(t)
+    )
     return plain and t.layout is torch.strided and not (t.is_quantized or t.is_nested or t.is_meta)
 
 
@@ -79,11 +83,20 @@ class _Storages(Handler):
     def describe(self, obj: Any, scan: Scanning) -> Parts:
         size = obj.nbytes()
         if obj.device.type != "cpu":
-            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=scan.gpu_memory(obj))
+            return Parts(Kind.STORAGE, size, traits=Trait.GPU, content=self.content(obj, scan))
         if not obj.resizable() and size and (window := scan.array_around(obj.data_ptr(), size)):  # torch.from_numpy
             return Parts(Kind.STORAGE, (*window, size))
         traits = Trait.SHARED_MEMORY if copying.was_put_in_shared_memory(obj) else 0
-        return Parts(Kind.STORAGE, size, bool(traits), traits, scan.host_memory(obj.data_ptr(), size, obj))
+        return Parts(Kind.STORAGE, size, bool(traits), traits, self.content(obj, scan))
+
+    def form(self, obj: Any, scan: Scanning) -> Form | None:
+        on_cpu = obj.device == _CPU
+        if on_cpu and (obj.is_shared() or not obj.resizable()):
+            return None
+        return (Kind.STORAGE, obj.nbytes(), on_cpu), ()
+
+    def content(self, obj: Any, scan: Scanning) -> Source:
+        return scan.host_memory(obj.data_ptr(), obj.nbytes(), obj) if obj.device == _CPU else scan.gpu_memory(obj)
 
     def create(self, shell: Any, record: Record, patch: Patching) -> Any:
         if isinstance(shell, tuple):
@@ -134,14 +147,12 @@ class _Tensors(Handler):
 
     def form(self, obj: Any, scan: Scanning) -> Form | None:
         cls = type(obj)
-        if (cls is not torch.Tensor and cls is not torch.nn.Parameter) or obj.layout is not torch.strided:
+        if cls not in _PLAIN_CLASSES or obj.layout is not torch.strided or not obj.is_leaf:
             return None
-        if not obj.is_leaf or obj.is_quantized or obj.is_nested or obj.is_meta or copying.has_hooks(obj):
+        if obj.is_quantized or obj.is_nested or obj.is_meta or copying.has_hooks(obj):
             return None
         own, grad = obj.__dict__, obj.grad
-        if (own and any(type(value) is not bool for value in own.values())) or (
-            grad is not None and not is_readable(grad)
-        ):
+        if (own and {*map(type, own.values())} != {bool}) or not (grad is None or is_readable(grad)):
             return None
         layout = obj.dtype, obj.storage_offset(), obj.shape, obj.stride(), obj.is_conj(), obj.is_neg()
         form = cls, layout, obj.is_cpu, obj.requires_grad, grad is None, *own.items()

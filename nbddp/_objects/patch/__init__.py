@@ -142,7 +142,7 @@ class Patch:
         if blob.size > mappings.MAP_FROM:
             self.at_end(lambda: self.blobs.overwrite(blob, address))
         elif blob.size:
-            view = mappings.at(address, blob.size)
+            view = mappings.glimpse(address, blob.size)
             self._undo.append(functools.partial(view.__setitem__, slice(None), bytes(view)))
             self.blobs.overwrite(blob, address)
 

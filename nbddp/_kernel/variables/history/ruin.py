@@ -14,7 +14,7 @@ from nbddp._rules.ledger import NOTEBOOK
 def weights_before(side: NotebookSide, seen: set[Key], changed: set[Key]) -> dict[Key, Record]:
     """Before the ledger takes a cell's changes: for each parameter that they write to, its storage's old record."""
     notebook = side.ledger.notebook
-    records = ((key, notebook.get(key, ABSENT)) for key in seen | changed)
+    records = ((key, notebook.get(key, ABSENT)) for key in (seen | changed if changed else ()))
     parameters = ((key, r) for key, r in records if r.traits & Trait.PARAMETER and r.kind is Kind.TENSOR)
     return {key: notebook[r.storage] for key, r in parameters if key in changed or r.storage in changed}
 

@@ -45,7 +45,7 @@ class Undo:
         """Just before a cell's changes go into the ledger."""
         side = self._side
         self.drop("")
-        self.before = {key: side.ledger.versions(key) for key in keys if not str(key).startswith("@")}
+        self.before = {key: side.ledger.versions(key) for key in keys if type(key) is int or str(key)[0] != "@"}
         names = (key for key, old in self.before.items() if isinstance(key, str) and old.notebook is None)
         self._unshared = {name: side.namespace.get(name) for name in names}
 
@@ -53,7 +53,7 @@ class Undo:
         """Just after, and before any garbage is collected."""
         side, ledger = self._side, self._side.ledger
         self._after = {key: ledger.versions(key) for key in self.before}
-        pending = [ref for key, old in self.before.items() for ref in old.refs - self._after[key].refs]
+        pending = [ref for key, old in self.before.items() if (had := old.refs) for ref in had - self._after[key].refs]
         while pending:
             if isinstance(key := pending.pop(), int) and key not in self._let_go:
                 self._let_go[key] = self.before.get(key) or ledger.versions(key)
