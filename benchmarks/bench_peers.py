@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import subprocess
 import sys
 import tempfile
 import time
+from datetime import datetime
 from pathlib import Path
 
-from harness import IMPORTS, judge, kernel, ratio, show
+from harness import IMPORTS, Kernel, judge, kernel, ratio, show
 
 STEP = """
 def step(wrap=nn.parallel.DistributedDataParallel):
@@ -17,6 +19,14 @@ def step(wrap=nn.parallel.DistributedDataParallel):
     net(torch.ones(4, 8)).sum().backward()
     optimizer.step()
 """
+RESTART = "%ddp restart\nget_ipython().run_cell_magic('ddp', '', 'step()')"
+#: Each part of a restart, and the words of the debug log's last line about it.
+PHASES = {
+    "ending the old ranks": "heard Exited",
+    "forking the new ones": "heard Ready",
+    "forming their group": "heard Joined",
+    "the cell": "is collected",
+}
 ALL_REDUCE = "t = torch.ones(1); dist.all_reduce(t)"
 FABRIC = """
 import torch._dynamo
@@ -47,6 +57,7 @@ def warm_cell() -> None:
     with kernel("%load_ext nbddp", IMPORTS, "%ddp start --devices cpu", ENGINES) as nb:
         nb.run(f"%%px\n{IMPORTS}\ndist.init_process_group('gloo', 'file://' + store, rank=rank, world_size=2)")
         cells = {"plain cell, no all-reduce": "u = torch.ones(1)", "%%px": f"%%px\n{ALL_REDUCE}"}
+        cells["%%ddp, no all-reduce"] = "%%ddp\nu = torch.ones(1)"
         cells["%%ddp"] = f"%%ddp\n{ALL_REDUCE};"
         times: dict[str, list[float]] = {name: [] for name in cells}
         for _ in range(10):
@@ -65,14 +76,25 @@ def fresh_ranks() -> None:
         kernel(IMPORTS, STEP, FABRIC) as fabric,
         kernel(IMPORTS, STEP, ACCELERATE) as accelerate,
     ):
-        cell = "%ddp restart\nget_ipython().run_cell_magic('ddp', '', 'step()')"
-        turns = [(ours.run(cell), fabric.run("launch()"), accelerate.run("launch()")) for _ in range(12)][1:]
+        turns = [(ours.run(RESTART), fabric.run("launch()"), accelerate.run("launch()")) for _ in range(12)][1:]
+        ours.run("%config DDPMagics.log_file = 'debug.log'")
+        phases = [phases_of_restart(ours) for _ in range(7)]
     columns = list(zip(*turns, strict=True))
     for name, samples in zip(
         ("%ddp restart, then %%ddp", "Fabric, ddp_notebook", "notebook_launcher"), columns, strict=True
     ):
         show(name, samples)
     judge("nbddp / Fabric", ratio(columns[0], columns[1]), at_most=1)
+    for name, samples in zip(PHASES, zip(*phases, strict=True), strict=True):
+        show(f"by nbddp's debug log: {name}", samples)
+
+
+def phases_of_restart(nb: Kernel) -> list[float]:
+    nb.run(RESTART)
+    lines = Path(nb.folder, "debug.log").read_text().splitlines()[::-1]
+    found = (next(line for line in lines if words in line) for words in ("Leave to ranks", *PHASES.values()))
+    times = [datetime.strptime(line[:23], "%Y-%m-%d %H:%M:%S,%f") for line in found]
+    return [(end - start).total_seconds() for start, end in itertools.pairwise(times)]
 
 
 def first_cell() -> None:
