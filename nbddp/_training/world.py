@@ -6,9 +6,11 @@ and nothing here starts CUDA in a kernel.
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -140,6 +142,9 @@ def ensure_group(backend: str | None = None) -> None:
     backend = backend or ("nccl" if own_gpu else "gloo")
     _log.debug("joining the launcher's group over %s, on %s", backend, here)
     dist.init_process_group(backend, timeout=_PATIENCE)
+    # A thread of gloo's needs the GIL to let go of the last collective's tensors, and aborts the process if Python is
+    # ending by then. Nothing tells when it has, and a model that holds the group keeps the thread from being joined.
+    atexit.register(time.sleep, 0.1)
 
 
 def cpu_group() -> ProcessGroup:

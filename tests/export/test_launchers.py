@@ -158,3 +158,35 @@ def test_tasks_of_srun_train_one_model(tmp_path):
     step = SRUN | {"SLURM_STEP_NUM_TASKS": 2, "MASTER_PORT": free_port()}
     run = Run(tmp_path, [step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]).checked()
     assert run.said["gradient"] == {0: 1.5}
+
+
+#: Runs `job.py` on two ranks, twelve times. They keep the GIL from gloo's threads for as long as they can.
+AGAIN_AND_AGAIN = """
+import gc, os, socket, sys, torch._dynamo
+def become(rank, port):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), MASTER_PORT=str(port))
+    sys.setswitchinterval(1)
+    exec(compile(open("job.py").read(), "job.py", "exec"), globals())
+    sys.exit()
+gc.freeze()
+for _ in range(12):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    pids = [os.fork() or become(rank, port) for rank in range(2)]
+    assert [os.waitpid(pid, 0)[1] for pid in pids] == [0, 0]
+"""
+HAND_WRITTEN = """
+import torch, nbddp
+net = nbddp.prepare(torch.nn.Linear(1, 1))
+net(torch.ones(1, 1)).sum().backward()
+nbddp.mean(torch.ones(1))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("exported", [True, False])
+def test_a_script_that_ends_on_a_collective_is_not_aborted(tmp_path, exported):
+    export(tmp_path, *TRAINING)
+    (tmp_path / "job.py").write_text((tmp_path / "train.py").read_text() if exported else HAND_WRITTEN)
+    (tmp_path / "train.py").write_text(AGAIN_AND_AGAIN)
+    Run(tmp_path, [world(2)[0] | {"PYTHONHASHSEED": 1}]).checked()

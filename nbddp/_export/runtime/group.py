@@ -104,6 +104,7 @@ class Group:
     def close(self) -> None:
         self._patches.close()
         dist.destroy_process_group()
+        del self._own  # which joins its threads: one that still held a tensor as Python ends would abort the process
 
 
 def join(wanted: str | None) -> Group:
