@@ -10,7 +10,6 @@ import bisect
 import contextlib
 import functools
 import importlib
-import itertools
 import linecache
 import logging
 import pickle
@@ -120,7 +119,7 @@ class Scan:
                     if key in self._skip or key not in objects:
                         continue
                     if type(obj := objects[key]) is storage and type(key) is int:
-                        if obj.device.type != "cpu":
+                        if obj.device.index is not None:  # its `type` is slow to ask for
                             on_gpu.append(key)
                             continue
                         if not obj.resizable():
@@ -183,10 +182,10 @@ class Scan:
         return self.opaque(key, self.failures[key])
 
     def _with_children(self, like: Record, children: Sequence[Any]) -> Record:
-        refs = like.refs
-        if children:
-            refs = (*refs[: like.shell[2]], *map(self._key_for, children, itertools.count(like.shell[2])))
-        return Record(like.kind, like.data, refs, (), like.digest, like.traits, like.shell)
+        refs = [*like.refs[: like.shell[2]]]
+        for child in children:
+            refs.append(self._key_for(child, len(refs)))
+        return Record(like.kind, like.data, tuple(refs), (), like.digest, like.traits, like.shell)
 
     def _handler_of(self, obj: Any) -> Handler:
         return self._handlers.get(type(obj)) or dispatch.for_object(obj, self._handlers)

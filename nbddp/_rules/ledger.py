@@ -430,10 +430,11 @@ class Ledger:
             self.hold(own.values())
 
     def _set_in_notebook(self, key: Key, record: Record) -> None:
-        self._introduce(key)
-        self.hold([record])
+        self.hold((record,))
         if old := self._notebook.get(key):
-            self.release([old], still_held=set(record.refs))
+            self.release((old,), set(record.refs))
+        else:
+            self._introduce(key)
         self._notebook[key] = record
 
     def _introduce(self, key: Key) -> None:

@@ -156,12 +156,11 @@ def _too_large(side: NotebookSide, fresh: set[Key]) -> set[Key]:
     """Those of the keys that belong only to variables above `max_return_bytes`."""
     ledger, limit = side.ledger, side.pool.settings.max_return_bytes
 
-    def size_of(key: Key) -> int:
-        records = ledger.variants(key) if ledger.is_sharded(key) else ledger.variants(key)[:1]
-        return sum(blob.size for record in records for blob in record.blobs)
-
-    def fits(keys: Collection[Key]) -> bool:
-        return sum(size_of(key) for key in keys if key in fresh or key not in side.table.entries) <= limit
+    def fits(keys: set[Key]) -> bool:
+        wanted = {key for key in keys if key in fresh or key not in side.table.entries}
+        sharded = {key for key in ledger.per_rank & wanted if ledger.is_sharded(key)}
+        blobs = ledger.blobs_of(wanted - sharded, NOTEBOOK) + ledger.blobs_of(sharded, EVERY)
+        return sum(blob.size for blob in blobs) <= limit
 
     if fits(ledger.reach(fresh, NOTEBOOK, names=False)):
         return set()

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import msgspec
 import xxhash
 
 from nbddp._objects.buffers import mappings
@@ -32,8 +33,7 @@ _T = TypeVar("_T")
 Buffer = bytes | bytearray | memoryview
 
 
-@dataclass(slots=True)
-class Source:
+class Source(msgspec.Struct, gc=False):
     """A blob that has not been copied yet. It is good only until user code runs again."""
 
     blob: Blob
@@ -45,6 +45,17 @@ class Source:
 
     def read(self) -> bytes:
         return b"".join(self.chunks())
+
+
+class _Span(msgspec.Struct, gc=False):
+    """A closure in its place would give the garbage collector five objects to visit for each small tensor."""
+
+    address: int
+    size: int
+    owner: object
+
+    def __call__(self) -> tuple[Buffer]:
+        return (bytes(mappings.glimpse(self.address, self.size)),)
 
 
 def from_buffer(data: Buffer) -> Source:
@@ -63,11 +74,10 @@ def _digest_of_chunk(chunk: memoryview) -> bytes:
 
 
 def from_memory(address: int, size: int, owner: object) -> Source:
-    if size < mappings.MAP_FROM:
-        blob = Blob(xxhash.xxh3_128_digest(mappings.glimpse(address, size)), size)
-        return Source(blob, lambda: (mappings.at(address, size, owner) if size else b"",))
+    if size <= _INLINE_EACH:
+        return Source(Blob(xxhash.xxh3_128_digest(mappings.glimpse(address, size)), size), _Span(address, size, owner))
     view = mappings.at(address, size, owner)
-    if mapping := mappings.unwritten(address, size):
+    if size >= mappings.MAP_FROM and (mapping := mappings.unwritten(address, size)):
         return Source(Blob(mapping.digest, size), lambda: _split(view), mapping.file)
     return from_buffer(view)
 

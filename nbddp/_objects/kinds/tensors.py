@@ -118,7 +118,7 @@ class _Storages(Handler):
             _share(obj, patch)
         if old is None or not record.blobs:
             return
-        if obj.device.type == "cpu":
+        if obj.device == _CPU:
             patch.overwrite(record.blobs[0], obj.data_ptr())
         else:
             patch.upload(record.blobs[0], obj, is_new=False)

@@ -22,19 +22,21 @@ def replicated(table: Table, scan: Scan) -> list[int]:
     if not equal:
         return []
     trainable = [scan.objects[key] for key, record in scan.records.items() if record.traits & Trait.TRAINABLE]
-    # ZeRO's optimizer keeps this rank's share of the state in an ordinary one.
-    known = (entry.obj for entry in table.entries.values() if entry.record and entry.record.traits & Trait.SIZED)
-    shares = {
-        id(part) for obj in known if isinstance(obj, torch.optim.Optimizer) for part in (obj, *vars(obj).values())
-    }
-    for obj in trainable:
-        is_whole_optimizer = isinstance(obj, torch.optim.Optimizer) and id(obj) not in shares
-        if is_whole_optimizer and all(id(p) in equal for group in obj.param_groups for p in group["params"]):
+    optimizers = [obj for obj in trainable if isinstance(obj, torch.optim.Optimizer)]
+    shares = _shares(table) if optimizers else set()
+    for obj in optimizers:
+        if id(obj) not in shares and all(id(p) in equal for group in obj.param_groups for p in group["params"]):
             equal.add(id(obj))
     for obj in trainable:
         if isinstance(obj, torch.optim.lr_scheduler.LRScheduler) and id(vars(obj).get("optimizer")) in equal:
             equal.add(id(obj))
     return sorted(key for key in map(table.keys.get, equal) if key in scan.records and key is not None)
+
+
+def _shares(table: Table) -> set[int]:
+    """By id. ZeRO's optimizer keeps this rank's share of the state in an ordinary one."""
+    known = (entry.obj for entry in table.entries.values() if entry.record and entry.record.traits & Trait.SIZED)
+    return {id(part) for obj in known if isinstance(obj, torch.optim.Optimizer) for part in (obj, *vars(obj).values())}
 
 
 def _of_modules(table: Table) -> set[int]:
