@@ -62,7 +62,7 @@ def mapping(nb: Kernel) -> None:
 if __name__ == "__main__":
     with kernel("%load_ext nbddp", IMPORTS, "%ddp start --devices cpu -n 2") as nb:
         mapping(nb)
-        small = measure(nb, "250 layers with Adam", LAYERS.format(250), 7, is_judged=True)
+        small = measure(nb, "250 layers with Adam", LAYERS.format(250), 15, is_judged=True)
         judge("ten times the tensors", measure(nb, "2,500 layers", LAYERS.format(2500), 3) / small, at_most=12)
         measure(nb, "ResNet-50 with Adam", RESNET, 3)
         measure(nb, "GPT-2 with LoRA", GPT2, 3)

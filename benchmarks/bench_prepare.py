@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 import statistics
 
-from harness import Kernel, kernel
+from harness import Kernel, kernel, show
 
 #: Name, layer width, samples for each rank in a batch, and extra samples that keep a batch from splitting evenly.
 CASES = [("tiny MLP", 32, 32, 0), ("MLP", 512, 128, 0), ("MLP, uneven batches", 512, 128, 1)]
@@ -55,6 +55,14 @@ def throughput(prepared, seconds, *case):
     dist.barrier()
     return len(batches.dataset) * count / nbddp.mean(sum(epoch(number + 1) for number in range(count)))
 """
+#: An epoch of one batch and no model, which leaves the agreement on the order and the switch of random streams.
+EPOCH = """%%ddp
+import timeit
+data = TensorDataset(torch.zeros(2 * world_size))
+ours = nbddp.prepare(DataLoader(data, len(data), shuffle=True))
+theirs = DataLoader(data, 2, sampler=DistributedSampler(data))
+epochs = [timeit.repeat(lambda: list(loader), number=1, repeat=500) for loader in (theirs, ours)]
+"""
 
 
 def measure(nb: Kernel, prepared: bool, seconds: float, case: list[int]) -> float:
@@ -84,6 +92,9 @@ def main() -> None:
             low, middle, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
             by_hand, ours = (statistics.median(speeds[prepared]) for prepared in (False, True))
             print(f"{name:22}{by_hand:15,.0f}{ours:19,.0f}{middle:8.3f}  {low:.3f} to {high:.3f}", flush=True)
+        nb.run(EPOCH)
+        for name, samples in zip(("DistributedSampler", "prepare"), nb.value("epochs"), strict=True):
+            show(f"an empty epoch, with {name}", samples)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def compare(nb: Kernel, torchrun: subprocess.Popen[str], name: str) -> int:
     show("%%ddp", rates[in_a_cell], "")
     paired = [ours / theirs for theirs, ours in zip(*rates.values(), strict=True)]
     show("%%ddp / torchrun, turn by turn", paired, "")
-    judge("%%ddp / torchrun", statistics.median(paired), at_least=0.97)
+    judge("%%ddp / torchrun", statistics.median(paired), at_least=0.98)
     return steps
 
 
