@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import statistics
+from collections.abc import Iterable, Iterator
 
 from harness import IMPORTS, Kernel, judge, kernel, ratio, show
 
@@ -31,23 +33,29 @@ def floor():
 STEP = """%%ddp
 began = time.perf_counter(); opt.zero_grad(); loss(net).backward(); opt.step(); took = time.perf_counter() - began
 """
+START = ("%load_ext nbddp", IMPORTS, "%ddp start --devices cpu -n 2")
 
 
-def measure(nb: Kernel, name: str, setup: str, turns: int, is_judged: bool = False) -> float:
-    print(name)
+def turns_with(nb: Kernel, setup: str) -> Iterator[tuple[float, float, float]]:
+    """What is added to a step, a cell that reads the model, and the floor; without end, after two turns to warm up."""
     nb.run("net = None\n" + setup + COMMON)
     nb.run("%%ddp\nnet = nn.parallel.DistributedDataParallel(model)")
-    added, reading, floors = [], [], []
-    for _ in range(turns + 2):
-        added.append(nb.run(STEP) - nb.value("took"))
-        reading.append(nb.run("%%ddp\nmodel.training;"))
-        floors.append(nb.run("floor()") - nb.run("pass"))
-    show("torch.save and load of both state dicts", floors[2:])
+    for turn in itertools.count():
+        added = nb.run(STEP) - nb.value("took")
+        times = added, nb.run("%%ddp\nmodel.training;"), nb.run("floor()") - nb.run("pass")
+        if turn >= 2:
+            yield times
+
+
+def report(name: str, turns: Iterable[tuple[float, float, float]], is_judged: bool = False) -> list[float]:
+    print(name)
+    added, reading, floors = zip(*turns, strict=True)
+    show("torch.save and load of both state dicts", floors)
     for what, samples, target in (("added to one step", added, 1), ("a cell that reads the model", reading, 0.25)):
-        show(what, samples[2:])
+        show(what, samples)
         if is_judged:
-            judge(f"{what} / floor", ratio(samples[2:], floors[2:]), at_most=target)
-    return statistics.median(added[2:])
+            judge(f"{what} / floor", ratio(samples, floors), at_most=target)
+    return list(added)
 
 
 def mapping(nb: Kernel) -> None:
@@ -60,9 +68,12 @@ def mapping(nb: Kernel) -> None:
 
 
 if __name__ == "__main__":
-    with kernel("%load_ext nbddp", IMPORTS, "%ddp start --devices cpu -n 2") as nb:
+    with kernel(*START) as nb:
         mapping(nb)
-        small = measure(nb, "250 layers with Adam", LAYERS.format(250), 15, is_judged=True)
-        judge("ten times the tensors", measure(nb, "2,500 layers", LAYERS.format(2500), 3) / small, at_most=12)
-        measure(nb, "ResNet-50 with Adam", RESNET, 3)
-        measure(nb, "GPT-2 with LoRA", GPT2, 3)
+        with kernel(*START) as other:
+            both = zip(turns_with(nb, LAYERS.format(250)), turns_with(other, LAYERS.format(2500)), strict=True)
+            small, large = zip(*itertools.islice(both, 11), strict=True)
+        added = report("250 layers with Adam", small, is_judged=True), report("2,500 layers", large)
+        judge("ten times the tensors", ratio(added[1], added[0]), at_most=12)
+        report("ResNet-50 with Adam", itertools.islice(turns_with(nb, RESNET), 5))
+        report("GPT-2 with LoRA", itertools.islice(turns_with(nb, GPT2), 5))
