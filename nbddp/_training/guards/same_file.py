@@ -19,7 +19,7 @@ import socket
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import FrameType
 from typing import Any
 
@@ -70,6 +70,8 @@ def install() -> None:
     watched = _Open(open)
     for home in (builtins, io, sys.modules[open.__module__]):
         vars(home)["open"] = watched
+    if sys.version_info < (3, 11):  # its pathlib holds on to the original
+        around(Path, "open", lambda _, /, *args, **kwargs: watched(*args, **kwargs))
     for target, (place, keyword) in _NATIVE_WRITERS.items():
         when_imported(target.partition(":")[0], functools.partial(_watch, target, place, keyword))
 
