@@ -8,6 +8,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -15,6 +16,8 @@ import time
 
 PRELOADED = ("torch", "torch._dynamo", "pandas", "matplotlib", "nbddp._export.runtime.cells")
 SECONDS_FOR_A_JOB = 100
+#: What torch 2.8 prints for each new group.
+GREETING = re.compile(r"\[Gloo\] Rank \d+ is connected to .*\n")
 
 
 @contextlib.contextmanager
@@ -28,7 +31,7 @@ def server():
         def run(script, environments):
             print(json.dumps([str(script), environments]), file=process.stdin, flush=True)
             codes = json.loads(process.stdout.readline())
-            return codes, [script.with_suffix(f".{rank}").read_text() for rank in range(len(codes))]
+            return codes, [GREETING.sub("", script.with_suffix(f".{rank}").read_text()) for rank in range(len(codes))]
 
         yield run
 

@@ -23,8 +23,8 @@ def test_forms_change_no_record_and_spare_most_of_the_pickling(monkeypatch):
     model[10].weight.register_hook(print)
     values = (0, 0.0, -0.0, False, None, "0", (0,), (0.0,), ..., "==SUPPRESS==", argparse.SUPPRESS, b"0")
     variables = {"model": model, "alike": [[[value], {value: value}, {value}] for value in values]}
-    encoded, encode = [], encoder.Encoder._encode
-    monkeypatch.setattr(encoder.Encoder, "_encode", lambda self, parts: encoded.append(1) or encode(self, parts))
+    encoded, encode = [], encoder.Encoder.encode
+    monkeypatch.setattr(encoder.Encoder, "encode", lambda self, parts: encoded.append(1) or encode(self, parts))
     table = Table(Namespace(variables), in_notebook=True)
     for _ in range(2):  # new objects, and then known ones
         quick, slow = Scan(table, 1), Scan(table, 1)

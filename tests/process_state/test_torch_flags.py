@@ -12,6 +12,7 @@ from nbddp._process_state.torch_flags import FLAGS, PRECISION
 
 #: They tell what the build or the machine has, or are set through another flag.
 NOT_CHOICES = re.compile(r"supported_engines|_split_k$|python_native\.|cufft_plan_cache|xnnpack\.enabled|\.is_")
+WITH_PRECISIONS = pytest.mark.skipif(torch.__version__ < "2.9", reason="fp32_precision came with torch 2.9")
 
 
 def flags_in(owner, path):
@@ -46,8 +47,10 @@ def test_each_flag_has_a_row():
     [
         ("cuda.enable_flash_sdp(False)", "cuda.flash_sdp_enabled()", False),
         ("mkldnn.set_flags(False)", "mkldnn.enabled", False),
-        ("fp32_precision = 'tf32'", "fp32_precision", "tf32"),
-        ("cuda.matmul.fp32_precision = 'tf32'", "cuda.matmul.fp32_precision", "tf32"),
+        pytest.param("fp32_precision = 'tf32'", "fp32_precision", "tf32", marks=WITH_PRECISIONS),
+        pytest.param(
+            "cuda.matmul.fp32_precision = 'tf32'", "cuda.matmul.fp32_precision", "tf32", marks=WITH_PRECISIONS
+        ),
     ],
 )
 def test_a_flag_holds_on_the_ranks(open_notebook, setting, reading, expected):
