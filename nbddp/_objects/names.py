@@ -9,7 +9,7 @@ import ast
 import dis
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -63,6 +63,15 @@ def of_code(code: CodeType) -> Names:
             names.mentions.update(QUERY_VARIABLE.findall(constant))
     names.dynamic = not _DYNAMIC.isdisjoint(names.reads)
     return names
+
+
+def steps_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """Its instructions, each on one variable: Python 3.13 joins two, as in `STORE_FAST_LOAD_FAST`."""
+    for step in dis.get_instructions(code):
+        if len(halves := re.findall(r"(?:LOAD|STORE)_FAST", step.opname)) == 2:
+            yield from (step._replace(opname=half, argval=name) for half, name in zip(halves, step.argval, strict=True))
+        else:
+            yield step
 
 
 def of_cell(tree: ast.Module) -> Names:

@@ -25,18 +25,20 @@ _NBDDP = os.path.dirname(os.path.dirname(__file__))
 _patches: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-@functools.cache
 def _library_folders() -> tuple[str, ...]:
     paths = sysconfig.get_paths()
     folders = [*(paths[name] for name in ("stdlib", "platstdlib", "purelib", "platlib")), *site.getsitepackages()]
     return tuple({os.path.join(form(folder), "") for folder in (*folders, _NBDDP) for form in (str, os.path.realpath)})
 
 
+_LIBRARY_FOLDERS = _library_folders()  # now, since that imports a module, and an import hook asks for them
+
+
 @functools.lru_cache(maxsize=4096)
 def is_library_file(path: str) -> bool:
     if path.startswith(("<frozen ", "<string>", "<decorator-gen", "<eval_with_key", "<__array_function__")):
         return True
-    if path.startswith(_library_folders()) or "/site-packages/" in path or "/dist-packages/" in path:
+    if path.startswith(_LIBRARY_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path:
         return True
     folders = (os.path.join(entry, "") for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry))
     return any(path.startswith(f) and path[len(f) :].partition(os.sep)[0] in _installed_in(f) for f in folders)

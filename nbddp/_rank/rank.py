@@ -25,7 +25,6 @@ from nbddp._compat.pytorch.distributed import c10d, flight_recorder
 from nbddp._integrations import registry as frameworks
 from nbddp._objects import dispatch
 from nbddp._objects.kinds import code
-from nbddp._objects.origins import is_library_file
 from nbddp._objects.table import Namespace
 from nbddp._protocol import log_forwarding
 from nbddp._protocol import messages as m
@@ -68,7 +67,6 @@ def load() -> Any:
     progress_bars.install(LIVE_BAR)
     frameworks.load()
     dispatch.for_class(torch.Tensor)  # imports the handlers
-    is_library_file(torch.__file__)  # finds the libraries' folders
     return shell.create()
 
 

@@ -1,6 +1,7 @@
 """pdb across ranks."""
 
 import re
+import sys
 
 STEP = """
 def step(n=0):
@@ -31,7 +32,8 @@ def test_ranks_shows_each_value_and_equal_ones_once(nb):
 
 def test_the_prompt_moves_steps_over_a_collective_and_all_stop_again(nb):
     nb.run(STEP)
-    asked = ["rank 1", "rank 7", "n", "n", "p after", "c", "ranks secret", "c"]
+    steps = ["n"] * (3 if sys.version_info >= (3, 13) else 2)  # its pdb stops on the breakpoint's own line
+    asked = ["rank 1", "rank 7", *steps, "p after", "c", "ranks secret", "c"]
     text = nb.run("%%ddp\nfor n in range(2): step(n)", answers=asked).text
     for line in ("[rank 1] 8888", "only ranks 0-1", "[rank 0] 7778", "[rank 1] 8889"):
         assert line in text

@@ -7,7 +7,6 @@ that would be useless or wrong. Patches, registered code and settings are what a
 from __future__ import annotations
 
 import collections
-import dis
 import enum
 import functools
 import inspect
@@ -21,6 +20,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbddp._objects.kinds.base import ATOMS, own_dict
+from nbddp._objects.names import steps_of
 from nbddp._objects.origins import is_library, is_nbddp_file
 from nbddp._objects.table import UNBOUND
 from nbddp._process_state.libraries.following import ATTRIBUTE, MEMBER, Difference
@@ -124,7 +124,7 @@ def is_filled_on_first_use(difference: Difference) -> bool:
 
 def _sets_outright(code: types.CodeType, name: str) -> bool | None:
     """None if the function does not assign the global, or only clears it."""
-    steps = list(dis.get_instructions(code))
+    steps = list(steps_of(code))
     sources = [a for a, b in itertools.pairwise(steps) if b.opname == "STORE_GLOBAL" and b.argval == name]
     if all(source.opname == "LOAD_CONST" and source.argval is None for source in sources):
         return None

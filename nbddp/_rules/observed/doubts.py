@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from types import CodeType
 
+from nbddp._objects.names import steps_of
 from nbddp._protocol.records import ABSENT, Key, Kind, Trait
 from nbddp._rules import attributes
 from nbddp._rules.attributes import ATTRIBUTE, ITEM, Part
@@ -36,7 +37,7 @@ class Stores:
     @staticmethod
     @functools.lru_cache(maxsize=4096)
     def of(code: CodeType) -> Stores:
-        steps, found = list(dis.get_instructions(code)), Stores()
+        steps, found = list(steps_of(code)), Stores()
         read = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
         found.globals = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
         if _JUMPS.isdisjoint(step.opcode for step in steps) and not any("YIELD" in step.opname for step in steps):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import dis
 import functools
 import inspect
 import numbers
@@ -22,6 +21,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from nbddp._objects.names import steps_of
 from nbddp._objects.origins import is_library_file
 
 _RIGHTLY_OWN = re.compile(r"rank|device|gpu|seed|path|dir|file|name|best|(^|_)(id|idx|index|offset|start|end)($|_)")
@@ -77,7 +77,7 @@ def _picked(frame: FrameType) -> Iterator[tuple[str, Any]]:
     if frame.f_locals is not frame.f_globals:
         variables |= frame.f_locals
     # A list that this code binds may be one of results, left by its last run.
-    bound = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.startswith("STORE")}
+    bound = {step.argval for step in steps_of(code) if step.opname.startswith("STORE")}
     lists = [value for name, value in variables.items() if name not in bound and type(value) in (list, tuple)]
     grids = [values for values in (*code.co_consts, *lists) if type(values) in (list, tuple) and len(values) <= 64]
     choices = {id(value) for values in grids if all(map(_is_round, values)) for value in values}
