@@ -81,6 +81,7 @@ def attempt(run, *arguments):
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l1 = l2")])
 @example(size=2, first="1 / rank\nl2 = [rank, 0]", steps=[("plain", "l2 = l2")])
 @example(size=2, first="1 / rank\nbox = [m1, t2]", steps=[("plain", "box[1].fill_(1)")])
+@example(size=2, first="1 / rank\nbox = [m1, t2]", steps=[("plain", "box[1].fill_(1)"), ("ddp", "box[0].a = rank")])
 @settings(
     max_examples=int(os.environ.get("ORACLE_EXAMPLES", 300)),
     deadline=None,

@@ -72,6 +72,8 @@ class Doubts:
         self._keys: set[Key] = set()
         #: What a write through such a name may have hit, or missed. It need not differ by rank.
         self._mistaken: set[Key] = set()
+        #: Those of them that were named only as a part of something. A variable that is one is yet to be named.
+        self._unnamed: set[Key] = set()
 
     def add(self, key: Key) -> None:
         self._keys.add(key)
@@ -118,10 +120,14 @@ class Doubts:
         """Those of the variables that a doubt is on. Each doubt is given once."""
         ledger = self._ledger
         self._keys = set(filter(ledger.is_apart, self._keys))
-        if not (self._keys or self._mistaken):
+        if not (self._keys or self._mistaken or self._unnamed):
             return []
         doubted = (self._keys & ledger.per_rank) | self._mistaken
-        below = {name: ledger.reach([name], EVERY, names=False) & doubted for name in sorted(names)}
+        held = {name: {ref for record in ledger.variants(name) for ref in record.refs} for name in sorted(names)}
+        below = {name: ledger.reach([name], EVERY, names=False) & doubted for name in held if doubted}
+        found = [name for name, objects in held.items() if below.get(name) or objects & self._unnamed]
+        self._unnamed.update(*(keys & self._mistaken for keys in below.values()))
+        self._unnamed.difference_update(*held.values())
         self._mistaken.difference_update(*below.values())
         self._keys.difference_update(*below.values())
-        return [name for name, keys in below.items() if keys]
+        return found
