@@ -53,7 +53,9 @@ def test_the_dashboard_is_current_at_a_prompt_and_fits_narrow_windows(lab):
     notebook.page.set_viewport_size({"width": 900, "height": 700})
     expect(row.locator("p").nth(1)).to_be_hidden()
     expect(row.locator("p").nth(4)).to_be_in_viewport(ratio=1)
-    assert notebook.page.wait_for_function("p => p.clientWidth > 180", arg=row.locator("p").nth(4).element_handle())
+    # By selector, since each redraw replaces the element.
+    width = "document.querySelectorAll('.nbddp-layer > .nbddp-row')[1].children[4].clientWidth"
+    assert notebook.page.wait_for_function(f"{width} > 180")
     notebook.page.set_viewport_size({"width": 420, "height": 700})
     expect(row.locator("p").nth(5)).to_be_in_viewport(ratio=1)
     box.fill("c")
