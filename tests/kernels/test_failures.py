@@ -296,3 +296,13 @@ def test_a_process_that_dies_between_cells_is_replaced(nb, victim, word):
     cell = nb.run("%%ddp\ndist.barrier(); print(int(mine[-1]))")
     assert word in cell.notices and "[rank 1] 1" in cell.said
     assert victim == "_node.supervisor" or nb.on_ranks("os.getpid()")[0] == ranks[0]
+
+
+def test_a_rank_that_is_late_to_begin_gets_to_fail_alike(nb):
+    nb.run(
+        "import os, time\nclass Slow:\n    def __init__(self): self.n = 1\n"
+        "    def __setstate__(self, state): time.sleep(0.7 * (os.environ['RANK'] == '0')); vars(self).update(state)\n"
+        "slow = Slow()"
+    )
+    nb.fail("%%ddp\nbefore_the_error = slow.n\nraise ValueError")
+    assert nb.value("before_the_error") == 1

@@ -25,6 +25,8 @@ _SCHEDULES: dict[Reason, dict[Step, float]] = {
     "deadlock": {"interrupt": 0, "abort": 0.05, "insist": 1.5},
 }
 _SCHEDULES["timeout"], _SCHEDULES["quit"] = _SCHEDULES["stop"], _SCHEDULES["deadlock"]
+#: After a failure, the schedule waits this long at most for ranks that have yet to begin the cell.
+_TO_BEGIN = 2.0
 #: How long a rank that shows no progress is given, and how long after that to hand over its state.
 PATIENCE, _LAST_CHANCE = 10.0, 2.5
 _ASK_EVERY, _GAUGE_EVERY = 0.03, 0.15
@@ -46,6 +48,8 @@ class Standing:
     unwound: Collection[int]
     #: For each that shows progress: what it is doing, in words.
     working: dict[int, str]
+    #: Those that are not known to have begun the user's code.
+    late: list[int]
 
 
 @dataclass
@@ -64,6 +68,7 @@ class Ending:
     _progress: dict[int, float] = field(default_factory=dict)
     _forced: dict[int, float] = field(default_factory=dict)
     _insisted: set[int] = field(default_factory=set)
+    _waited: float = 0.0
     _asked: float = 0.0
     _gauged: float = 0.0
 
@@ -71,7 +76,9 @@ class Ending:
         if self.impatient:
             return self._kill(ranks.pending)
         self._progress.update(dict.fromkeys(ranks.working, now))
-        due = {step for step, after in _SCHEDULES[self.reason].items() if now - self.since >= after}
+        if self.reason == "failure" and ranks.late and not self.steps:
+            self._waited = min(now - self.since, _TO_BEGIN)
+        due = {step for step, after in _SCHEDULES[self.reason].items() if now - self.since - self._waited >= after}
         commands = []
         if "interrupt" not in self.steps:
             commands += self._interrupt(ranks) if due else self._pause_together(ranks, now)
@@ -110,7 +117,7 @@ class Ending:
 
     def _abort(self, ranks: Standing, now: float) -> list[Command]:
         """Not while a rank works: the collective that the others wait in may be the end of a step that it finishes."""
-        slow_to_report = set(ranks.running) <= set(ranks.unwound) and now - self.since < 1
+        slow_to_report = set(ranks.running) <= set(ranks.unwound) and now - self.since - self._waited < 1
         if not ranks.running or slow_to_report or not ranks.working.keys().isdisjoint(ranks.running):
             return []
         self.steps.add("abort")

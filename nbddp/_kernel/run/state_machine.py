@@ -168,7 +168,10 @@ class Machine:
             self._watch(now)
         if self.ending is None:
             return []
-        commands = self.ending.commands(Standing(self.pending, self.running, self.unwound, self.working(now)), now)
+        begun = self.unwound | {r for r, status in self.statuses.items() if status.state != "receiving"}
+        late = [rank for rank in self.running if rank not in begun]
+        standing = Standing(self.pending, self.running, self.unwound, self.working(now), late)
+        commands = self.ending.commands(standing, now)
         self.killed.update(dict.fromkeys(self.ending.killed - self.killed.keys()))
         return commands
 
